@@ -1,0 +1,1 @@
+"""What a student can skip: options, files, drawings and reports."""
