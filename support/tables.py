@@ -1,0 +1,281 @@
+"""CSV tables as spreadsheets save them: one box a row, or one image and its labels a row.
+
+The header is found by its column names, which also settles the delimiter and skips any title.
+A column is chosen when only one fits. Otherwise the error lists them all, and the user chooses.
+"""
+
+import csv
+import io
+import re
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from support.images import is_image
+from support.listing import Box, Entry, Listing, fold, number, read_text, split_named
+from support.samples import InputError
+
+# Column names, in lower case and without spaces or punctuation.
+_IMAGE = re.compile(r"(image|img|file|photo|picture|scan)s?(file)?(name|path|id|index)?|path")
+_WEAK_IMAGE = re.compile(r"id|idcode|name")
+_LABEL = re.compile(
+    r"(class|label|category|finding)(s|es|name|labels?)?|diagnosis|dx|target|level|diseaserisk"
+    r"|(retinopathy|dr|adjudicateddr)?grade"
+)
+_SPLIT = re.compile(r"split|set|subset|partition")
+_CORNERS = ("xmin ymin xmax ymax", "x0 y0 x1 y1", "x1 y1 x2 y2", "left top right bottom")
+_SIZES = (
+    "x y w h",
+    "x y width height",
+    "xmin ymin w h",
+    "xmin ymin width height",
+    "left top width height",
+    "bboxx bboxy bboxwidth bboxheight",
+)
+_FLAGS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
+_FLAGS |= {"1.0": True, "0.0": False, "1,0": True, "0,0": False}
+_NO_LABEL = ("", "nan", "na", "n/a", "#n/a", "null")
+
+
+class UnrelatedTable(InputError):
+    """No column of it names images, so it may have nothing to do with the labels."""
+
+
+@dataclass
+class Table:
+    """One file, and how it was understood."""
+
+    path: Path
+    columns: list[str]
+    rows: dict[int, list[str]]  # by line number; each as long as `columns`
+    image: int = 0  # this and the rest are indices into `columns`
+    labels: tuple[int, ...] = ()  # several are 0/1 flags, one per class
+    box: tuple[int, ...] = ()
+    corners: bool = False  # the box ends with its far corner, not with its width and height
+
+    def named(self, pattern: re.Pattern[str]) -> list[int]:
+        return [i for i, name in enumerate(self.columns) if pattern.fullmatch(_key(name))]
+
+    def values(self, column: int) -> list[str]:
+        return [row[column] for row in self.rows.values() if row[column]]
+
+    def problem(self, what: str) -> str:
+        return f"{self.path}: {what}; its columns are {', '.join(filter(None, self.columns))}"
+
+    def index(self, name: str) -> int:
+        found = [i for i, column in enumerate(self.columns) if column == name]
+        found = found or [i for i, column in enumerate(self.columns) if _key(column) == _key(name)]
+        if len(found) != 1:
+            raise InputError(self.problem(f"{'more than one' if found else 'no'} column {name!r}"))
+        return found[0]
+
+
+def open_table(
+    path: Path, listing: Listing, image_column: str | None, label_column: str | None
+) -> Table:
+    table = _parse(path, listing, image_column)
+    table.image = table.index(image_column) if image_column else _image_column(table, listing)
+    keys = [_key(name) for name in table.columns]
+    for layout in _CORNERS + _SIZES:
+        if set(layout.split()) <= set(keys):
+            table.box, table.corners = tuple(map(table.index, layout.split())), layout in _CORNERS
+            break
+    else:
+        if {"xmin", "xmax", "x1", "bbox", "xcenter", "cx"} & set(keys) and not label_column:
+            raise InputError(table.problem("boxes need the columns xmin, ymin, xmax and ymax"))
+    unlabelled = listing.split(path) == "test" and len(list(filter(None, keys))) == 1
+    if label_column and not unlabelled:
+        table.labels = _chosen_labels(table, label_column)
+    elif not unlabelled:
+        table.labels = _label_columns(table, listing)
+    return table
+
+
+def table_entries(table: Table, listing: Listing, names: dict[str, str]) -> list[Entry]:
+    path, splits = table.path, _splits(table, listing)
+    rows = {line: row for line, row in table.rows.items() if row[table.image]}
+    for line in table.rows.keys() - rows.keys():
+        raise InputError(f"{path}, line {line}: {table.columns[table.image]!r} is empty")
+    entries: dict[tuple[Path | str, str | None], Entry] = {}
+    keys = [_key(name) for name in table.columns]
+    for line, row in rows.items():
+        where, name, split = f"{path}, line {line}", row[table.image], splits[line]
+        image = listing.find(name, path, split) or name
+        labels = _labels(table, row, where)
+        entry = entries.setdefault((image, split), Entry(image, path, split))
+        if not table.box:
+            if entry.labels and entry.labels != labels:
+                raise InputError(
+                    f"{where}: {name!r} has another label above; "
+                    "if both hold, write them in one cell with ; between"
+                )
+            entry.labels = labels
+        elif any(row[i].lower() not in _NO_LABEL for i in table.box):  # else: it has no boxes
+            entry.boxes.append(_box(table, row, where))
+            entry.labels.append(
+                row[table.labels[0]] if table.labels else listing.default_class(names)
+            )
+            if table.corners and "width" in keys and "height" in keys:
+                entry.size = _image_size(table, row, entry.boxes[-1], where) or entry.size
+    return list(entries.values())
+
+
+def _parse(path: Path, listing: Listing, image_column: str | None) -> Table:
+    text = read_text(path)
+    _, delimiter, start = max(_header(text, d, image_column) for d in ",;\t|")
+    reader = _reader(text, delimiter, strict=True)
+    rows, line = {}, 1
+    try:
+        for index, row in enumerate(reader):
+            cells = [cell.strip() for cell in row]
+            if index >= start and any(cells):
+                rows[line] = cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(f"{path}, line {line}: check the quotation marks ({error})") from None
+    if len(rows) < 2:
+        raise UnrelatedTable(f"{path}: the table has no rows under a header")
+    first = min(rows)
+    columns = rows.pop(first)
+    if any(_is_file_name(name) or listing.find(name, path, None) for name in columns):
+        raise InputError(f"{path}, line {first}: expected a header, such as image,label")
+    width = max(i for i, name in enumerate(columns, 1) if name)
+    for line, row in rows.items():
+        if any(row[width:]):
+            raise InputError(
+                f"{path}, line {line}: more cells than the header has names; "
+                f"put quotation marks around text that holds {delimiter!r}"
+            )
+        rows[line] = (row + [""] * width)[:width]
+    columns = columns[:width]
+    return Table(path, columns, {line: row for line, row in rows.items() if row != columns})
+
+
+def _reader(text: str, delimiter: str, strict: bool) -> "csv._reader.Reader":
+    lines = io.StringIO(text, newline="")
+    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
+
+
+def _header(text: str, delimiter: str, image_column: str | None) -> tuple[tuple, str, int]:
+    """How well the delimiter fits the first rows, and which of them is then the header."""
+    rows = list(islice(_reader(text[:100_000], delimiter, strict=False), 100))
+    filled = [sum(bool(cell.strip()) for cell in row) for row in rows]
+    wide = [i for i, count in enumerate(filled) if count > 1]
+
+    def is_known(cell: str) -> bool:
+        if image_column:
+            return _key(cell) == _key(image_column)
+        return any(names.fullmatch(_key(cell)) for names in (_IMAGE, _WEAK_IMAGE))
+
+    known = [i for i in wide if any(map(is_known, rows[i]))]
+    # A title may have a few cells, but the header is about as wide as the rows under it.
+    usual = sorted(filled[i] for i in wide)[len(wide) // 2] if wide else 0
+    full = [i for i in wide if filled[i] >= usual]
+    start = ([i for i in known if i in full] or known or full or [0])[0]
+    return (bool(known), len(wide), delimiter == ","), delimiter, start
+
+
+def _image_column(table: Table, listing: Listing) -> int:
+    def holds_images(column: int) -> bool:
+        values = table.values(column)[:20]
+        return any(map(_is_file_name, values))
+
+    def finds_images(column: int) -> bool:
+        values = table.values(column)[:20]
+        distinct = len(set(values)) == len(values) > 0
+        return distinct and all(listing.find(value, table.path, None) for value in values)
+
+    columns = [i for i, name in enumerate(table.columns) if name]
+    strong, weak = table.named(_IMAGE), table.named(_WEAK_IMAGE)
+    files = list(filter(holds_images, columns))
+    found = [i for i in strong if i in files] or files or strong or weak
+    found = found or list(filter(finds_images, columns))
+    if len(found) == 1:
+        return found[0]
+    error = InputError if found else UnrelatedTable
+    raise error(table.problem("say which column names the images with --image-column"))
+
+
+def _label_columns(table: Table, listing: Listing) -> tuple[int, ...]:
+    used = {table.image, *table.box, *table.named(_SPLIT)}
+    if table.box:
+        used.update(table.named(re.compile("width|height|id")))
+    rest = [i for i, name in enumerate(table.columns) if name and i not in used]
+    known = [i for i in table.named(_LABEL) if i in rest]
+    if len(known) == 1:
+        unused = [table.columns[i] for i in rest if i not in known]
+        what = f"labels are read from {table.columns[known[0]]!r} (--label-column chooses)"
+        listing.warn(f"{what}; other columns", unused)
+        return tuple(known)
+    if table.box:
+        if not rest:
+            return ()
+    elif len(rest) == 1 or (rest and all(_is_flag(table, i) for i in rest)):
+        return tuple(rest)
+    raise InputError(table.problem("say which column holds the labels with --label-column"))
+
+
+def _chosen_labels(table: Table, choice: str) -> tuple[int, ...]:
+    """One column, or several flags: 'DR,ARMD', or 'DR:CL' for those two and all between."""
+    if table.box or choice.strip().lower() in map(str.lower, table.columns):
+        return (table.index(choice),)
+    chosen: list[int] = []
+    for item in choice.split(","):
+        ends = [table.index(name) for name in item.split(":")]
+        chosen += range(min(ends), max(ends) + 1)
+    return tuple(dict.fromkeys(chosen))
+
+
+def _is_flag(table: Table, column: int) -> bool:
+    return all(value.lower() in _FLAGS for value in table.values(column))
+
+
+def _labels(table: Table, row: list[str], where: str) -> list[str]:
+    if len(table.labels) == 1:
+        parts = map(str.strip, re.split(r"[;|]", row[table.labels[0]]))
+        return sorted({part for part in parts if part.lower() not in _NO_LABEL})
+    for i in table.labels:
+        if row[i] and row[i].lower() not in _FLAGS:
+            raise InputError(f"{where}: {table.columns[i]!r} must be 0 or 1, not {row[i]!r:.40}")
+    return [table.columns[i] for i in table.labels if _FLAGS.get(row[i].lower())]
+
+
+def _splits(table: Table, listing: Listing) -> dict[int, str | None]:
+    """Each row's split: from a split column, else from the table's own name or folder."""
+    for column in table.named(_SPLIT):
+        if any(map(split_named, table.values(column))):
+            for line, row in table.rows.items():
+                if row[column] and not split_named(row[column]):
+                    where = f"{table.path}, line {line}"
+                    raise InputError(f"{where}: {row[column]!r:.40} is not train, val or test")
+            return {line: split_named(row[column]) for line, row in table.rows.items()}
+    return dict.fromkeys(table.rows, listing.split(table.path))
+
+
+def _box(table: Table, row: list[str], where: str) -> Box:
+    x, y, a, b = (_cell_number(row[i], f"{where}, {table.columns[i]}") for i in table.box)
+    return (x, y, a, b) if table.corners else (x, y, x + a, y + b)
+
+
+def _image_size(table: Table, row: list[str], box: Box, where: str) -> tuple[float, float] | None:
+    """Beside corners, `width` and `height` are the image's, unless they repeat the box's."""
+    width, height = (_cell_number(row[table.index(n)] or "0", where) for n in ("width", "height"))
+    of_box = abs(box[2] - box[0] - width) <= 1 and abs(box[3] - box[1] - height) <= 1
+    return (width, height) if width and height and not of_box else None
+
+
+def _cell_number(cell: str, where: str) -> float:
+    if re.fullmatch(r"[1-9]\d{0,2},\d{3}", cell):
+        raise InputError(
+            f"{where}: the comma in {cell} is ambiguous; write it with a point or none"
+        )
+    return number(cell.replace(",", ".") if re.fullmatch(r"-?\d+,\d+", cell) else cell, where)
+
+
+def _is_file_name(cell: str) -> bool:
+    suffix = cell.rpartition(".")[2]
+    return "." in cell and suffix.isalpha() and is_image(Path(f"a.{suffix}"))
+
+
+def _key(name: str) -> str:
+    return re.sub(r"[\W_]", "", fold(name))
