@@ -97,7 +97,7 @@ def _paint(c: Canvas, camera: Camera, disc: Blob, macula: Blob, lesions: list[Bl
     if Lesion.ATROPHY in kinds:  # a pale crescent with a pigmented edge
         c.fill(kinds[Lesion.ATROPHY], retina * 0.55)
         c.fill(kinds[Lesion.ATROPHY].scaled(0.92), (0.85, 0.72, 0.55), shade=1 + 0.07 * c.noise(50))
-    c.fill(disc, 0.4 * retina + (0.6, 0.4, 0.22), 0.14)
+    c.fill(disc, 0.4 * retina + (0.6, 0.4, 0.22), 0.2)
     cup = r.uniform(0.72, 0.85) if Lesion.CUPPING in kinds else r.uniform(0.3, 0.45)
     c.fill(disc.scaled(cup), (1.0, 0.92, 0.7), 0.25, 0.9)
     for width, darkness in ((0.011, 0.7), (0.007, 0.5)):  # veins, then arteries
@@ -109,6 +109,9 @@ def _paint(c: Canvas, camera: Camera, disc: Blob, macula: Blob, lesions: list[Bl
         c.mix(darkness * c.lines(vessels, 0.4), retina * (0.65, 0.32, 0.4))
     for lesion in lesions:
         _paint_lesion(c, lesion, retina)
+    for _ in range(r.randrange(4)):  # dust and reflections on the lens, in every class
+        speck = lump(r, r.uniform(0.2, 0.8), r.uniform(0.2, 0.8), (0.008, 0.025), 0)
+        c.fill(speck, r.choice((0.2, 0.9)), 0.7, 0.3)
     out = np.sqrt(c.u**2 + c.v**2) / camera.radius
     turn = r.uniform(0, math.tau)
     flare = ramp(c.u * math.cos(turn) + c.v * math.sin(turn), 0.25, 0.6) * r.uniform(0, 0.5)
@@ -122,15 +125,15 @@ def _paint_lesion(c: Canvas, lesion: Blob, retina: np.ndarray) -> None:
     r, blood = c.rng, retina * (0.55, 0.18, 0.25)
     match lesion.label:
         case Lesion.MICROANEURYSM | Lesion.HAEMORRHAGE:
-            c.fill(lesion, blood, 0.25, r.uniform(0.8, 1.0))
+            c.fill(lesion, blood, 0.35, r.uniform(0.55, 0.9))
         case Lesion.EXUDATE:  # a cluster of waxy flecks
             for _ in range(7):
                 fleck = lump(r, *inside(r, lesion, 0, 0.8), (0.005, 0.01), 0)
-                c.fill(fleck, (1.0, 0.88, 0.4), 0.3)
+                c.fill(fleck, (1.0, 0.88, 0.4), 0.4, 0.8)
         case Lesion.COTTON_WOOL:
             c.fill(lesion, (0.95, 0.86, 0.76), 0.5, 0.8)
         case Lesion.DRUSEN:
-            c.fill(lesion, (0.98, 0.8, 0.42), 0.45, r.uniform(0.6, 0.9))
+            c.fill(lesion, (0.98, 0.8, 0.42), 0.55, r.uniform(0.4, 0.75))
         case Lesion.NEW_VESSELS:  # a tangle on a pale, fibrous patch
             c.fill(lesion, (0.9, 0.78, 0.62), 0.3, 0.45)
             turns = [i * math.tau / 11 for i in range(11)]
@@ -139,4 +142,4 @@ def _paint_lesion(c: Canvas, lesion: Blob, retina: np.ndarray) -> None:
                 for turn in turns
                 for stroke in tree(r, *inside(r, lesion, 0, 0.3), turn, lesion.ry, 0.007, 1.5)
             ]
-            c.mix(c.lines(tangle), blood)
+            c.mix(0.75 * c.lines(tangle), blood)

@@ -165,7 +165,7 @@ class Canvas:
     def __init__(self, side: int, view: View, seed: str) -> None:
         self.side, self.view, self.rng = side, view, Random(seed)
         self._noise = np.random.default_rng(self.rng.getrandbits(64))
-        self.pixels = np.zeros((1, side, side), np.float32)  # [1 or 3, S, S]
+        self.pixels: np.ndarray = np.zeros((1, side, side), np.float32)  # [1 or 3, S, S]
         centres = (np.arange(side, dtype=np.float32) + 0.5) / side - 0.5
         self.u, self.v = centres[None, :], centres[:, None]  # from the middle of the image
         self.x = (self.u - view.dx) / view.zoom_x + 0.5  # [1, S], in the scene
@@ -229,6 +229,11 @@ class Canvas:
             pen.line(path, 255, max(1, round(width * side)))
         sheet = sheet.reduce(2).filter(ImageFilter.BoxBlur(blur))
         return np.asarray(sheet, np.float32) / 255
+
+    def soften(self, pixels: float) -> None:
+        """Blur everything painted so far."""
+        blurred = np.asarray(self.image().filter(ImageFilter.GaussianBlur(pixels)), np.float32)
+        self.pixels = blurred.transpose(2, 0, 1)[: len(self.pixels)].copy() / 255
 
     def grain(self, amount: float, bumps: int = 180) -> None:
         """Sensor noise in proportion to the signal, so that black stays black."""

@@ -19,7 +19,7 @@ from support.painting import Canvas, Scene
 from support.photos import Endoscope
 from support.samples import Dataset, InputError, Sample
 
-_EDITION = 1  # part of every digest: raise it when a drawing changes, so that caches miss
+_EDITION = 2  # part of every digest: raise it when a drawing changes, so that caches miss
 _DETECTION_SIDE, _DETECTION_SPLITS = 256, {"train": 60, "test": 8}
 _FUNDUS_SIDE, _FUNDUS_SPLITS = 224, {"train": 80, "test": 40}
 

@@ -3,6 +3,7 @@
 Each function plans one image. `index` is its number in the split.
 """
 
+import math
 from dataclasses import dataclass
 from random import Random
 
@@ -34,12 +35,12 @@ def polyp(rng: Random, index: int, scope: Endoscope) -> Scene:
         r, first = c.rng, polyps[0]
         spots = [inside(r, Blob(0.5, 0.45, 0.32, 0.32)) for _ in range(4)]
         x, y = max(spots, key=lambda p: abs(p[0] - first.x) + abs(p[1] - first.y))
-        distance = 0.3 * c.radius(Blob(x, y, 0.34, 0.27, r.uniform(0, 3))) + 0.016 * c.noise(6)
+        distance = 0.3 * c.radius(Blob(x, y, 0.34, 0.27, r.uniform(0, 3))) + 0.022 * c.noise(6)
         rings = np.sqrt(np.abs(distance)) * r.uniform(4, 7) + r.random()
         rings -= np.floor(rings)
         folds = ramp(rings, 0, 0.12) * (1 - rings)  # a lit crest that fades into the next shadow
         light = 0.12 + 0.88 * ramp(distance, -0.08, r.uniform(0.3, 0.5))
-        light *= 0.8 + folds * (0.28 + 0.1 * c.noise(4)) + 0.03 * c.noise(14)
+        light *= 0.8 + folds * (0.26 + 0.16 * c.noise(4)) + 0.03 * c.noise(14)
         mucosa = tint(r, scope.mucosa)
         c.clear(mucosa)
         starts = [(r.random(), r.random(), r.uniform(0, 6.3)) for _ in range(9)]
@@ -47,10 +48,15 @@ def polyp(rng: Random, index: int, scope: Endoscope) -> Scene:
         c.mix(scope.vessels * c.lines(vessels, 0.6), (0.6, 0.12, 0.12))
         pits = 1 + 0.035 * c.noise(80)
         for dome in polyps:
-            light *= 1 - 0.45 * c.mask(dome.scaled(1.08, 0.008, 0.018), 0.2)  # its shadow
-            bulge = np.clip(1 - 0.3 * c.radius(dome.scaled(1, -0.02, -0.025)) ** 2, 0.3, 1)
-            light += c.mask(dome, 0.07) * (r.uniform(0.92, 1.1) * bulge * pits - light)
-            c.fill(dome, mucosa * (1.04, r.uniform(0.78, 1.0), r.uniform(0.8, 1.0)), 0.15)
+            # It stands out towards the lumen, and its base merges with the wall.
+            turn = math.atan2(y - dome.y, x - dome.x)
+            ahead = (c.x - dome.x) * math.cos(turn) + (c.y - dome.y) * math.sin(turn)
+            relief = 0.35 + 0.65 * ramp(ahead, -dome.rx, 0.3 * dome.rx)
+            light *= 1 - 0.3 * relief * c.mask(dome.scaled(1.08), 0.2)  # its shadow
+            radius = c.radius(dome)
+            bulge = r.uniform(0.88, 1.02) * (1 - 0.2 * radius**2) * pits
+            light += relief * ramp(radius, 1.08, 0.92) * (bulge - light)
+            c.fill(dome, mucosa * (1.02, r.uniform(0.88, 1.0), r.uniform(0.9, 1.0)), 0.3)
         c.pixels *= light * (1.05 - 0.7 * (c.u**2 + c.v**2))
         c.pixels[1:] *= 0.7 + 0.3 * light  # shadows are redder
         wet = [dome.scaled(0.5, -0.02, -0.02) for dome in polyps]
@@ -70,7 +76,7 @@ def polyp(rng: Random, index: int, scope: Endoscope) -> Scene:
 def foot_ulcer(rng: Random, index: int) -> Scene:
     """A raw wound in a rim of callus, on a sole of any skin tone that has blemishes too."""
     x, y, tilt = rng.uniform(0.42, 0.58), rng.uniform(0.48, 0.6), rng.uniform(-0.7, 0.7)
-    sole = organ(rng, x, y + 0.08, rng.uniform(0.27, 0.34), 0.46, tilt, 0.03)
+    sole = organ(rng, x, y + 0.12, rng.uniform(0.28, 0.34), 0.52, tilt, 0.03)
     ulcer = lump(rng, *inside(rng, Blob(x, y + 0.04, 0.14, 0.18)), (0.05, 0.11), 0.09, 1.35)
 
     def paint(c: Canvas) -> None:
@@ -81,9 +87,9 @@ def foot_ulcer(rng: Random, index: int) -> Scene:
         skin = tint(r, (0.86 - 0.4 * dark, 0.64 - 0.35 * dark, 0.53 - 0.32 * dark), 0.03)
         c.fill(sole.scaled(1.06, 0.03, 0.02), 0.05, 0.12, 0.5)
         edge = sole.outline()
-        for i, size in zip((17, 21, 24, 27, 30), (0.07, 0.05, 0.046, 0.042, 0.038)):  # toes
-            toe = Blob(float(edge[0, i]), float(edge[1, i]) - 0.01, size, 1.7 * size, tilt)
-            c.fill(toe, skin * 0.62)
+        for i, size in zip((15, 21, 26, 30, 34), (0.08, 0.058, 0.052, 0.048, 0.042)):  # toes
+            toe = Blob(float(edge[0, i]), float(edge[1, i]) - 0.01, size, 1.5 * size, tilt)
+            c.fill(toe, skin * 0.7)
             c.fill(toe.scaled(0.75), skin * 0.92, 0.35)
         texture = 1 + 0.04 * c.noise(9) + 0.02 * c.noise(30, 100)
         c.fill(sole, skin, 0.02, shade=(1.05 - 0.36 * c.radius(sole) ** 3) * texture)
@@ -92,10 +98,11 @@ def foot_ulcer(rng: Random, index: int) -> Scene:
             c.fill(lump(r, *inside(r, sole, 0, 0.6), (0.015, 0.06), 0.1), blemish, 0.6, 0.6)
         c.fill(ulcer.scaled(1.6), skin * (0.92, 0.62, 0.65), 0.4, 0.6)
         c.fill(ulcer.scaled(1.15), (0.88, 0.76, 0.6), 0.15, r.uniform(0.3, 0.8), texture)
-        c.fill(ulcer, (0.35, 0.1, 0.08))
-        c.fill(ulcer.scaled(0.88), tint(r, (0.7, 0.2, 0.18), 0.1), shade=1 + 0.14 * c.noise(70))
+        c.fill(ulcer, skin * (0.6, 0.4, 0.4), 0.15, 0.8)
+        flesh = 0.35 * skin + tint(r, (0.42, 0.1, 0.1), 0.1)
+        c.fill(ulcer.scaled(0.88), flesh, 0.15, shade=1 + 0.12 * c.noise(70))
         slough = r.choice(((0.82, 0.7, 0.42), (0.82, 0.7, 0.42), (0.15, 0.08, 0.07)))
-        c.fill(ulcer.scaled(0.75), slough, 0.2, 0.8 * ramp(c.noise(26), 0, 1.2))
+        c.fill(ulcer.scaled(0.75), slough, 0.2, 0.6 * ramp(c.noise(26), -0.3, 1.5))
         c.grain(0.015)
 
     return Scene([ulcer], paint)

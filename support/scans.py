@@ -33,7 +33,7 @@ def mammogram(rng: Random, index: int) -> Scene:
         turns = [r.uniform(0, math.tau) for _ in range(r.choice((0, 9, 14)))]
         spicules = [s for t in turns for s in tree(r, mass.x, mass.y, t, 1.4 * mass.rx, 0.006)]
         c.mix(0.3 * c.lines(spicules, 0.7), 0.85)
-        c.fill(mass, r.uniform(0.76, 0.9), 0.22, 0.85, 1 + 0.04 * c.noise(30))
+        c.fill(mass, r.uniform(0.72, 0.82), 0.25, 0.82, 1 + 0.06 * c.noise(30))
         c.pixels *= ramp(depth, 1.0, 0.97) * (0.45 + 0.55 * ramp(depth, 1.0, 0.7))
         c.grain(0.025)
 
@@ -41,7 +41,7 @@ def mammogram(rng: Random, index: int) -> Scene:
 
 
 def chest_xray(rng: Random, index: int) -> Scene:
-    """Active disease is a cloud, often with a cavity; latent disease is a knot of calcified scars."""
+    """Active disease is a cloud, often with a cavity; latent disease is calcified specks."""
     lesions = []
     for side in rng.sample(_SIDES, rng.choice((1, 1, 2))):
         x, y = 0.5 + side * rng.uniform(0.17, 0.23), rng.uniform(0.26, 0.52)
@@ -72,12 +72,12 @@ def chest_xray(rng: Random, index: int) -> Scene:
         mottle = c.noise(48)
         for lesion in lesions:
             if lesion.label == 0:
-                c.fill(lesion, 0.72, 0.25, 0.8, 1 + 0.12 * mottle)
+                c.fill(lesion, 0.7, 0.3, 0.7, 1 + 0.1 * mottle)
                 if r.random() < 0.5:
                     c.fill(lump(r, *inside(r, lesion, 0, 0.3), (0.02, 0.03)), air, 0.3, 0.7)
             else:
-                c.fill(lesion, 0.6, 0.2, 0.4)
-                c.fill(lesion, 0.95, 0.1, 0.9 * ramp(mottle, 0.1, 0.9))
+                c.fill(lesion, 0.55, 0.25, 0.45)
+                c.fill(lesion, 0.9, 0.2, 0.75 * ramp(c.noise(80), 0.0, 1.6))
         c.grain(0.02)
 
     return Scene(lesions, paint, random_view(rng, mirror=False))
@@ -188,7 +188,7 @@ def brain_tumor(rng: Random, index: int) -> Scene:
             c.fill(organ(r, 0.5 + side * 0.04, 0.5, size / 4, size, -side * 0.2, 0.1), 0.1, 0.2)
             c.fill(lump(r, *inside(r, brain), (0.006, 0.014), stretch=1.6), 0.75, 0.4)
         c.fill(tumor.scaled(1.4), 0.2, 0.3, 0.6 * ramp(depth, 1.0, 0.95))
-        c.fill(tumor, r.uniform(0.58, 0.8), shade=1 + 0.07 * c.noise(50))
+        c.fill(tumor, r.uniform(0.5, 0.68), 0.12, shade=1 + 0.08 * c.noise(40))
         c.grain(0.04)
 
     return Scene([tumor], paint, random_view(rng))
@@ -217,6 +217,7 @@ def hippocampus(rng: Random, index: int) -> Scene:
         grey = r.uniform(0.4, 0.5)
         for part in (body, head):
             c.fill(part, grey, 0.12, shade=1 + 0.1 * c.noise(20))
+        c.soften(1.5)
         c.grain(0.08, 40)
 
     return Scene([head, body], paint, random_view(rng, 0.15, 0.1, mirror=False))
@@ -258,8 +259,8 @@ def breast_ultrasound(rng: Random, index: int) -> Scene:
             c.fill(lesion, r.uniform(0.13, 0.2), 0.18, shade=1 + 0.25 * c.noise(24))
         else:
             _behind(c, lesion, r.uniform(0.15, 0.4))
-            c.fill(lesion.scaled(1.08), 0.72, alpha=0.6)
-            c.fill(lesion, r.uniform(0.06, 0.16))
+            c.fill(lesion.scaled(1.08), 0.72, 0.13, 0.6)
+            c.fill(lesion, r.uniform(0.12, 0.22), 0.13, 0.92, streaks)
         _speckle(c, 0.26)
 
     return Scene([lesion], paint)
@@ -276,12 +277,12 @@ def thyroid_nodule(rng: Random, index: int) -> Scene:
         c.clear(0.24, streaks * (1.1 - 0.8 * c.y + 1.2 * ramp(c.y, 0.14, 0.04)))
         gland, level = organ(r, 0.46, 0.45, 0.36, 0.24, 0.2), r.uniform(0.38, 0.48)
         c.fill(gland.scaled(1.04), 0.6, alpha=0.6, shade=streaks)
-        c.fill(gland, level, shade=1 + 0.06 * c.noise(14))
+        c.fill(gland, level, 0.18, 0.85, 1 + 0.1 * c.noise(14))
         for x, y, size in ((0.1, 0.56, 0.13), (0.86, r.uniform(0.45, 0.62), 0.06)):
             c.fill(Blob(x, y - 0.01, 1.15 * size, 1.15 * size), 0.6, 0.15, 0.7)
-            c.fill(Blob(x, y, size, size), 0.04, 0.15)
+            c.fill(Blob(x, y, size, size), 0.05, 0.25, 0.92)
         _behind(c, Blob(0.1, 0.56, 0.15, 0.13), -0.7)
-        c.fill(nodule, 0.1, alpha=0.85)
+        c.fill(nodule, 0.1, 0.13, 0.75)
         c.fill(nodule.scaled(0.88), level * r.uniform(0.4, 0.7), shade=1 + 0.2 * c.noise(28))
         for _ in range(r.randrange(4)):  # cysts and specks of calcium
             spot = lump(r, *inside(r, nodule, 0, 0.55), (0.006, 0.016))

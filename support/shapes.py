@@ -53,7 +53,7 @@ def shapes(seed: int, size: int) -> tuple[Image.Image, np.ndarray, list[str]]:
         if look == "dark":
             colour = ground * rng.uniform(0.05, 0.45)
         elif look == "bright":
-            colour = ground + (255 - ground) * rng.uniform(0.5, 1.0)
+            colour = ground + (255 - ground) * rng.uniform(0.6, 1.0)
         else:
             colour = _COLOURS[look] + noise.uniform(-20, 20, 3)
         _stamp(rng, image, box, form, _rgb(colour))
