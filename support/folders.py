@@ -7,7 +7,7 @@ that fits says. `to_dataset` checks that against the image files, the same way f
 import hashlib
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -16,9 +16,10 @@ import numpy as np
 
 from support.annotations import apply_split_lists, read_coco, read_voc, read_yolo
 from support.images import open_image, read_header
-from support.listing import MAX_CLASSES, Entry, Listing, fold, some, split_in, split_named, words
+from support.listing import MAX_CLASSES, Entry, Listing, fold, some, split_in, split_named
+from support.masks import read_masks
 from support.samples import Dataset, InputError, Kind, Sample
-from support.tables import Table, UnrelatedTable, open_table, table_entries
+from support.tables import Table, read_tables, table_entries
 
 _TABLES = (".csv", ".tsv")
 _WORKBOOKS = (".xlsx", ".xls", ".ods")
@@ -79,26 +80,20 @@ def read_annotations(
         raise InputError(f"{folder}: expected a folder, or a table saved as CSV")
 
     if folder.is_dir() and not (paths and (image_column or label_column)):
-        readers = {
+        readers: dict[str, Callable[[Listing], list[Entry]]] = {
             "coco": read_coco,
             "voc": read_voc,
             "yolo": partial(read_yolo, names=names),
+            "masks": partial(read_masks, names=names),
         }
         for format, read in readers.items():
-            if entries := read(listing):  # type: ignore[operator]
-                listing.warn(f"read as {format}; tables not used", paths)
+            if entries := read(listing):
+                listing.warn(f"read as {format}; tables not used (give one's path for that)", paths)
                 return Annotations(listing, "detection", format, entries)
 
-    tables, unrelated = [], []
-    for path in paths:
-        try:
-            if "submission" not in words(path.stem):  # a competition's made-up labels
-                tables.append(open_table(path, listing, image_column, label_column))
-        except UnrelatedTable as error:
-            unrelated.append(error)
-    # Class folders may come with a table of something else. A split's table must be understood.
+    tables, unrelated = read_tables(paths, listing, image_column, label_column)
     entries = [] if tables or folder.is_file() else _class_folders(listing)
-    if unrelated and (not (tables or entries) or any(listing.split(path) for path in paths)):
+    if unrelated and not (tables or entries):
         raise unrelated[0]
     listing.warnings += [f"not used: {error}" for error in unrelated]
     if tables:
@@ -119,14 +114,7 @@ def read_annotations(
 
 
 def _from_tables(listing: Listing, tables: list[Table], names: dict[str, str]) -> Annotations:
-    labelled = [table for table in tables if table.labels or table.box] or tables
-    first = labelled[0]
-    for table in labelled:
-        if bool(table.box) != bool(first.box) or (len(table.labels) > 1) != (len(first.labels) > 1):
-            raise InputError(
-                f"{table.path}: holds another kind of labels than {first.path}; "
-                "give the path of one table in place of the folder"
-            )
+    first = tables[0]
     entries = [entry for table in tables for entry in table_entries(table, listing, names)]
     if first.box:
         return Annotations(listing, "detection", "box table", entries, tables)
@@ -135,31 +123,40 @@ def _from_tables(listing: Listing, tables: list[Table], names: dict[str, str]) -
             empty = [entry.image for entry in entries if not entry.labels]
             listing.warn("images with an empty label, taken to have no finding", empty)
         else:
-            entries = [entry for entry in entries if entry.labels] or entries
+            listing.warn("rows with no label, left out", [e.image for e in entries if not e.labels])
+            entries = [entry for entry in entries if entry.labels]
+    if not any(entry.labels for entry in entries):
+        raise InputError(f"{first.path}: no row has a label")
     return Annotations(listing, "classification", "label table", entries, tables)
 
 
 def _class_folders(listing: Listing) -> list[Entry]:
     """[split/]class/.../image, or class/split/image. Folders that all images share are skipped."""
-    rows = []
-    for image in listing.images:
-        folders = list(listing.parts(image.parent))
-        # A class may be called "test positive", so only a folder above it is read loosely.
-        splits = [split_in(name) for name in folders[:-1]] + list(map(split_named, folders[-1:]))
-        at = next((i for i, split in enumerate(splits) if split), None)
-        if at is not None:
-            folders = folders[at + 1 :] or folders[:at][-1:]
-        folders = [name for name in folders if name.lower() not in _NOT_CLASSES]
-        if folders:
-            rows.append((image, None if at is None else splits[at], folders))
+    paths = {image: listing.parts(image.parent) for image in listing.images}
+    # A class may be called "test positive", so loose split names count only if every image has one.
+    loose = all(any(map(split_in, folders)) for folders in paths.values() if folders)
+    split_of = split_in if loose else split_named
+    rows, class_first = [], []
+    for image, folders in paths.items():
+        folders = tuple(name for name in folders if name.lower() not in _NOT_CLASSES)
+        exact = [i for i, name in enumerate(folders) if split_named(name)]
+        at = (exact or [i for i, name in enumerate(folders) if split_of(name)] or [-1])[0]
+        split = split_of(folders[at]) if at >= 0 else None
+        if folders[at + 1 :]:
+            rows.append((image, split, folders[at + 1 :]))
+        elif at > 0:
+            class_first.append((image, split, folders[:at]))
+    rows = rows or class_first
     if not rows:
         return []
     depth = 0
     while len({row[2][depth] for row in rows}) == 1 and all(len(r[2]) > depth + 1 for r in rows):
         depth += 1
     entries = [Entry(image, image, split, [folders[depth]]) for image, split, folders in rows]
-    if len({entry.labels[0] for entry in entries}) == 1 and len(rows) < len(listing.images):
-        return []  # images/ beside one other folder is not a set of classes
+    if len({entry.labels[0] for entry in entries}) == 1:
+        if len(rows) < len(listing.images):
+            return []  # images/ beside one other folder is not a set of classes
+        listing.warnings.append(f"the only class is the folder {entries[0].labels[0]!r}")
     return apply_split_lists(listing, entries)
 
 

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, UnidentifiedImageError
+from PIL import Image, ImageFile, UnidentifiedImageError
 
 from support.samples import InputError
 
@@ -174,12 +174,12 @@ def _low_bytes(path: Path) -> Image.Image | None:
         if image.format not in ("PNG", "TIFF"):
             return None
         for i, tile in enumerate(tiles):
-            layout, *rest = [tile.args] if isinstance(tile.args, str) else tile.args
+            layout, *rest = [tile[3]] if isinstance(tile[3], str) else tile[3]
             channels, _, depth = layout.partition(";")
             if channels not in ("RGB", "RGBA") or depth not in other_order:
                 return None
             layout = f"{channels};{other_order[depth]}"
-            tiles[i] = tile._replace(args=(layout, *rest) if rest else layout)
+            tiles[i] = ImageFile._Tile(*tile[:3], (layout, *rest) if rest else layout)
         return _load_upright(image)
 
 

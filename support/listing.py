@@ -54,10 +54,14 @@ class Listing:
     def __init__(self, root: Path) -> None:
         self.root = root
         self.warnings: list[str] = []
-        self.images: list[Path] = []
+        images: list[Path] = []
         self.others: list[Path] = []
         for path in walk(root):
-            (self.images if is_image(path) else self.others).append(path)
+            (images if is_image(path) else self.others).append(path)
+        self.keep_images(images)
+
+    def keep_images(self, images: list[Path]) -> None:
+        self.images = images
         self._by_ending: dict[tuple[str, ...], list[Path]] = defaultdict(list)
         self._folders: set[str] = set()
         for path in self.images:

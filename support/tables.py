@@ -12,7 +12,7 @@ from itertools import islice
 from pathlib import Path
 
 from support.images import is_image
-from support.listing import Box, Entry, Listing, fold, number, read_text, split_named
+from support.listing import Box, Entry, Listing, fold, number, read_text, split_named, words
 from support.samples import InputError
 
 # Column names, in lower case and without spaces or punctuation.
@@ -59,6 +59,9 @@ class Table:
     def values(self, column: int) -> list[str]:
         return [row[column] for row in self.rows.values() if row[column]]
 
+    def label_keys(self) -> set[str]:
+        return {_key(self.columns[i]) for i in self.labels + self.box}
+
     def problem(self, what: str) -> str:
         return f"{self.path}: {what}; its columns are {', '.join(filter(None, self.columns))}"
 
@@ -70,7 +73,41 @@ class Table:
         return found[0]
 
 
-def open_table(
+def read_tables(
+    paths: list[Path], listing: Listing, image_column: str | None, label_column: str | None
+) -> tuple[list[Table], list[UnrelatedTable]]:
+    """The tables that hold labels, and what is wrong with those that name no images."""
+    paths = [path for path in paths if "submission" not in words(path.stem)] or paths
+    if any(listing.split(path) == "train" for path in paths):
+        listing.warn("tables of no split, not used", [p for p in paths if not listing.split(p)])
+        paths = list(filter(listing.split, paths))
+    tables: list[Table] = []
+    unrelated = []
+    for path in sorted(paths, key=lambda path: listing.split(path) == "test"):
+        try:
+            table = _open(path, listing, image_column, label_column)
+        except UnrelatedTable as error:
+            if listing.split(path):
+                raise
+            unrelated.append(error)
+            continue
+        if tables and listing.split(path) == "test":
+            alike = tables[0].label_keys() & set(map(_key, table.columns))
+            if not (alike or table.box or table.named(_LABEL)):
+                listing.warnings.append(f"{listing.name(path)} has no labels and is left out")
+                continue
+        chosen = label_column
+        table.labels = _chosen_labels(table, chosen) if chosen else _label_columns(table, listing)
+        tables.append(table)
+        if table.label_keys() != tables[0].label_keys():
+            raise InputError(
+                f"{path}: its label columns are not those of {tables[0].path}; "
+                "rename them, or give the path of one table in place of the folder"
+            )
+    return tables, unrelated
+
+
+def _open(
     path: Path, listing: Listing, image_column: str | None, label_column: str | None
 ) -> Table:
     table = _parse(path, listing, image_column)
@@ -83,23 +120,17 @@ def open_table(
     else:
         if {"xmin", "xmax", "x1", "bbox", "xcenter", "cx"} & set(keys) and not label_column:
             raise InputError(table.problem("boxes need the columns xmin, ymin, xmax and ymax"))
-    unlabelled = listing.split(path) == "test" and len(list(filter(None, keys))) == 1
-    if label_column and not unlabelled:
-        table.labels = _chosen_labels(table, label_column)
-    elif not unlabelled:
-        table.labels = _label_columns(table, listing)
     return table
 
 
 def table_entries(table: Table, listing: Listing, names: dict[str, str]) -> list[Entry]:
     path, splits = table.path, _splits(table, listing)
-    rows = {line: row for line, row in table.rows.items() if row[table.image]}
-    for line in table.rows.keys() - rows.keys():
-        raise InputError(f"{path}, line {line}: {table.columns[table.image]!r} is empty")
     entries: dict[tuple[Path | str, str | None], Entry] = {}
     keys = [_key(name) for name in table.columns]
-    for line, row in rows.items():
+    for line, row in table.rows.items():
         where, name, split = f"{path}, line {line}", row[table.image], splits[line]
+        if not name:
+            raise InputError(f"{where}: {table.columns[table.image]!r} is empty")
         image = listing.find(name, path, split) or name
         labels = _labels(table, row, where)
         entry = entries.setdefault((image, split), Entry(image, path, split))
@@ -210,7 +241,10 @@ def _label_columns(table: Table, listing: Listing) -> tuple[int, ...]:
     if table.box:
         if not rest:
             return ()
-    elif len(rest) == 1 or (rest and all(_is_flag(table, i) for i in rest)):
+    elif len(rest) == 1:
+        listing.warnings.append(f"labels are read from {table.columns[rest[0]]!r}")
+        return tuple(rest)
+    elif rest and all(_is_flag(table, i) for i in rest):
         return tuple(rest)
     raise InputError(table.problem("say which column holds the labels with --label-column"))
 
