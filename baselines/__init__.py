@@ -1,0 +1,1 @@
+"""The rivals, references and ablations, each on the loop in continual.py."""

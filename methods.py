@@ -1,0 +1,192 @@
+"""iDPA and ToRe, put together from their parts.
+
+Both are a `Pool`: they differ only in what an expert holds.
+
+    iDPA   per attention: a prompt (ipg.py) and its gates (dpa.py)
+    ToRe   a LoRA, a token gate and step embeddings (recursion.py), and a head
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from baselines import ablations
+from continual import Groups, Pool
+from data import Batch, Prediction, Task, View
+from dpa import PromptAttention
+from glip_mini import Detector
+from ipg import CCPKI, choose_instances, instance_features
+from recursion import Recursion, Trace, rate_loss, with_lora
+from support.cache import Trunk
+from support.options import Options
+from transformer import Attention, Backbone, Block, Hooks, Output
+
+SITES = {"v": ["v"], "t": ["t"], "f": ["t2v", "v2t"]}  # --sites -> the attentions it means
+PROJECTION_LR = 3e-3  # for CCPKI's W_k and W_v
+
+
+def places(model: Detector, options: Options) -> dict[str, tuple[int, float | None]]:
+    """Each prompted attention, as "site_layer" -> its width and the start of its gate g."""
+    found: dict[str, tuple[int, float | None]] = {}
+    for site in (site for letter in options.sites for site in SITES[letter]):
+        for layer in range(
+            min(options.layers, len(model.text.blocks if site == "t" else model.top))
+        ):
+            gate = float(model.has_fusion(layer)) if site in SITES["f"] else None
+            found[f"{site}_{layer}"] = model.class_width if site == "t" else model.width, gate
+    return found
+
+
+class PromptExpert(Hooks):
+    """One task's prompts, and the gates through which they enter."""
+
+    def __init__(self, model: Detector, options: Options) -> None:
+        super().__init__()
+        self.opens_fusion = "f" in options.sites
+        self.prompts, self.attention = nn.ParameterDict(), nn.ModuleDict()
+        for place, (width, gate) in places(model, options).items():
+            self.prompts[place] = torch.randn(options.prompt_length, width)  # p [l, D]
+            self.attention[place] = ablations.prompt_attention(options, width, gate)
+        self.generated: dict[str, Tensor] = {}  # p̈, while IPG is at work
+        self.seen: dict[str, Tensor] | None = None  # each attention's input, while recording
+
+    def attend(
+        self,
+        site: str,
+        layer: int,
+        attn: Attention,
+        x: Tensor,
+        context: Tensor,
+        mask: Tensor | None = None,
+    ) -> Tensor:
+        place = f"{site}_{layer}"
+        if place not in self.prompts:
+            return attn(x, context, mask)
+        if self.seen is not None:
+            self.seen[place] = attn.norm(x if site == "t2v" else context)  # the image's side
+        prompt = self.generated.get(place, self.prompts[place])
+        return self.attention[place](attn, x, context, prompt, mask)
+
+
+class IDPA(Pool):
+    """Instance-level prompts, decoupled attention, one expert per task."""
+
+    lr = {"detection": 0.1}
+    model: Detector
+
+    def __init__(self, model: Detector, options: Options) -> None:
+        super().__init__(model, options)
+        self.ccpki = self.new_ccpki()  # one for all tasks: that is the hand-over
+        self.instances: dict[str, Tensor] = {}  # I [M, D] per place; never stored
+
+    def new_ccpki(self) -> Any:
+        wanted = places(self.model, self.options) if self.options.ipg else {}
+        length = self.options.prompt_length
+        return nn.ModuleDict({place: CCPKI(length, width) for place, (width, _) in wanted.items()})
+
+    def new_expert(self, task: Task) -> nn.Module:
+        return PromptExpert(self.model, self.options)
+
+    def begin(self, views: list[View], trunk: Trunk) -> Groups:
+        if len(self.tasks) == 1 or not self.options.transfer:
+            self.ccpki = self.new_ccpki().to(self.model.device)
+        if self.options.ipg:
+            self.instances = ablations.context(self.options, self.collect(views, trunk))
+        projections = [p for name, p in self.ccpki.named_parameters() if ".W_" in name]
+        scales = [p for name, p in self.ccpki.named_parameters() if ".W_" not in name]
+        ours = [{"params": scales}, {"params": projections, "lr": PROJECTION_LR}]
+        return super().begin(views, trunk) + ours
+
+    @torch.no_grad()
+    def collect(self, views: list[View], trunk: Trunk) -> dict[str, Tensor]:
+        """Eq. 6-7: the instances, pooled from each prompted attention's own input."""
+        expert, labels = self.experts[-1], []
+        pooled: dict[str, list[Tensor]] = {place: [] for place in expert.prompts}
+        expert.seen = {}
+        for batch in trunk.batches(views):
+            self(batch, -1)
+            targets = batch.targets(self.names(-1))
+            labels += [target.labels for target in targets]
+            boxes = [ablations.regions(self.options, target.boxes) for target in targets]
+            for place, tokens in expert.seen.items():
+                if not place.startswith("t_"):
+                    pooled[place].append(
+                        instance_features(tokens[:, 1:], boxes, self.options.gamma)
+                    )
+        seen, expert.seen = expert.seen, None
+        chosen = choose_instances(torch.cat(labels), self.options.instances)
+        return {  # text has no regions, so there the names' own tokens stand in
+            place: torch.cat(found)[chosen] if found else seen[place].flatten(0, 1)
+            for place, found in pooled.items()
+        }
+
+    def generate(self) -> dict[str, Tensor]:
+        """Eq. 8 at every place."""
+        prompts = self.experts[-1].prompts
+        return {place: self.ccpki[place](prompts[place], I) for place, I in self.instances.items()}
+
+    def loss(self, batch: Batch, trunk: Trunk) -> Tensor:
+        self.experts[-1].generated = self.generate()
+        return super().loss(batch, trunk)
+
+    def end(self, views: list[View], trunk: Trunk) -> None:
+        for place, prompt in self.generate().items():
+            self.experts[-1].prompts[place].data = prompt.detach()  # only p̈ enters the pool
+        self.experts[-1].generated, self.instances = {}, {}
+        super().end(views, trunk)
+
+    def classes(self, task: int) -> Tensor:
+        if "t" in self.options.sites:
+            return self.model.encode(self.names(task), self.experts[task])
+        return super().classes(task)
+
+
+class RecursiveExpert(Hooks):
+    """One domain's LoRA in the top blocks, and the recursion that follows one of them."""
+
+    def __init__(self, model: Backbone, options: Options, recursion: Recursion | None) -> None:
+        super().__init__()
+        top = model.top
+        self.recursion, self.recurs_at = recursion, len(top) - options.insert
+        self.blocks = nn.ModuleDict(
+            {
+                str(layer): with_lora(block, options.rank)
+                for layer, block in enumerate(top)
+                if layer >= len(top) - options.layers or layer == self.recurs_at
+            }
+        )
+        self.trace: Trace | None = None  # of the last batch
+
+    def block(self, layer: int, block: Block, x: Tensor) -> Tensor:
+        adapted = self.blocks[str(layer)] if str(layer) in self.blocks else block
+        x = adapted(x)
+        if self.recursion is not None and layer == self.recurs_at:
+            patches, self.trace = self.recursion(adapted, x[:, 1:])
+            x = torch.cat([x[:, :1], patches], 1)
+        return x
+
+
+class ToRe(Pool):
+    """Token-adaptive recursion, with a gate, LoRA and head per domain."""
+
+    lr = {"classification": 2e-3}
+
+    @classmethod
+    def top_blocks(cls, options: Options) -> int:
+        return max(options.layers, options.insert)
+
+    def new_expert(self, task: Task) -> nn.Module:
+        D, options = self.model.width, self.options
+        gate = ablations.token_gate(options, D)
+        recursion = Recursion(D, options.max_depth, gate, options.iteration_embedding)
+        return RecursiveExpert(self.model, options, recursion)
+
+    def loss(self, batch: Batch, trunk: Trunk) -> Tensor:
+        loss = super().loss(batch, trunk)
+        return loss + 10 * rate_loss(self.experts[-1].trace, self.options.rate)
+
+    def predict(self, batch: Batch, task: int, trunk: Trunk) -> list[Prediction]:
+        predictions = super().predict(batch, task, trunk)
+        active, gate = (part.cpu() for part in self.experts[task].trace)
+        return [p._replace(trace=Trace(m, g)) for p, m, g in zip(predictions, active, gate)]

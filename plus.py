@@ -1,0 +1,5 @@
+from methods import IDPA
+
+
+class IDPAPlus(IDPA):
+    pass

@@ -1,0 +1,96 @@
+"""The trunk's features, computed once per view.
+
+They stay in memory up to a cap. The rest go to a temporary file that has no name, which the
+system removes when the process ends, however it ends. If that disk is full they are recomputed.
+"""
+
+import tempfile
+import time
+from collections.abc import Hashable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import IO
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from data import Batch, View
+from transformer import Backbone
+
+
+def _pixels(view: View) -> Tensor:
+    return torch.from_numpy(np.array(view.image()))  # [side, side, 3], bytes
+
+
+class Trunk:
+    def __init__(self, model: Backbone, megabytes: float = 1024) -> None:
+        self.model, self.room = model, int(megabytes * 2**20)
+        # One image fills a CPU, and alone its result cannot depend on any neighbour.
+        self.batch_size = 64 if model.device.type == "cuda" else 1
+        self.seconds = 0.0  # spent on features, which methods share
+        self._memory: dict[Hashable, Tensor] = {}  # [1 + L + 1, D]: the query is the last row
+        self._on_disk: dict[Hashable, tuple[int, torch.Size]] = {}
+        self._file: IO[bytes] | None = None
+
+    def __call__(self, views: Sequence[View]) -> Batch:
+        """One batch of views of the same size."""
+        return next(self.batches(views, len(views)))
+
+    def batches(self, views: Sequence[View], size: int | None = None) -> Iterator[Batch]:
+        """The views in order. Other threads decode the next batch while this one is computed."""
+        size = size or self.batch_size
+        with ThreadPoolExecutor(min(size, 16)) as threads:
+
+            def decode(chunk: Sequence[View]) -> dict:
+                missing = {view.key: view for view in chunk if not self._has(view.key)}
+                return {key: threads.submit(_pixels, view) for key, view in missing.items()}
+
+            coming = decode(views[:size])
+            for start in range(0, len(views), size):
+                began = time.perf_counter()
+                decoding, coming = coming, decode(views[start + size : start + 2 * size])
+                fresh = self._compute({key: job.result() for key, job in decoding.items()})
+                self.seconds += time.perf_counter() - began
+                chunk = views[start : start + size]
+                rows = torch.stack(
+                    [fresh[v.key] if v.key in fresh else self._get(v.key) for v in chunk]
+                )
+                yield Batch(chunk, rows[:, :-1], rows[:, -1])
+
+    @torch.no_grad()
+    def _compute(self, pixels: dict[Hashable, Tensor]) -> dict[Hashable, Tensor]:
+        if not pixels:
+            return {}
+        images = torch.stack(list(pixels.values()))
+        if self.model.device.type == "cuda":
+            images = images.pin_memory()
+        images = images.to(self.model.device, non_blocking=True).permute(0, 3, 1, 2)
+        features, query = self.model.trunk(images)
+        fresh = dict(zip(pixels, torch.cat([features, query[:, None]], 1)))
+        for key, rows in fresh.items():
+            if not self._has(key):
+                self._put(key, rows)
+        return fresh
+
+    def _has(self, key: Hashable) -> bool:
+        return key in self._memory or key in self._on_disk
+
+    def _put(self, key: Hashable, rows: Tensor) -> None:
+        if rows.nbytes <= self.room:
+            self._memory[key], self.room = rows.clone(), self.room - rows.nbytes
+            return
+        with suppress(OSError):
+            self._file = self._file or tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+            offset = self._file.seek(0, 2)
+            if self._file.write(rows.cpu().numpy().tobytes()) == rows.nbytes:
+                self._on_disk[key] = offset, rows.shape
+
+    def _get(self, key: Hashable) -> Tensor:
+        if key in self._memory:
+            return self._memory[key]
+        assert self._file is not None
+        offset, shape = self._on_disk[key]
+        self._file.seek(offset)
+        data = bytearray(self._file.read(4 * shape.numel()))
+        return torch.frombuffer(data, dtype=torch.float32).view(shape).to(self.model.device)

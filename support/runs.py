@@ -1,0 +1,274 @@
+"""One run, from the command line's options to a finished folder: starting, resuming, adding,
+replacing and removing. The learning itself is continual.py."""
+
+import json
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+import metrics
+from continual import Answer, Method, Pool, answer, examine, learn
+from data import Task, View
+from support import benchmarks, report, scoring, store
+from support.cache import Trunk
+from support.catalogue import find_method
+from support.folders import parse_names
+from support.options import DEFAULTS, Options, completed, flag, in_scope
+from support.samples import InputError, Kind
+from support.store import Record
+from support.weights import load_backbone
+
+CROWDED = 0.9  # a new task's key this close to an old task's will take some of its images
+MakeTrunk = Callable[[Kind, Options, int], Trunk]
+
+
+def new_trunk(kind: Kind, options: Options, top: int) -> Trunk:
+    return Trunk(load_backbone(kind, options, top), options.cache_mb)
+
+
+def warn(message: str) -> None:
+    print(f"warning: {message}", file=sys.stderr)
+
+
+def run(
+    given: dict[str, Any], make_trunk: MakeTrunk = new_trunk, tasks: list[Task] | None = None
+) -> Record:
+    """Carry out one command, and return what results.json holds."""
+    folder = Path(given["out"])
+    asked = Options(**given)
+    if asked.resume and asked.overwrite:
+        raise InputError("--resume and --overwrite contradict each other")
+    if (asked.replace or asked.remove) and not asked.resume:
+        raise InputError("--replace and --remove change a stored run: add --resume")
+    with store.locked(folder):
+        resuming = asked.resume and (store.is_used(folder) or asked.replace or asked.remove)
+        if store.is_used(folder) and not (asked.resume or asked.overwrite):
+            raise InputError(f"{folder} is in use: add --resume to go on, or --overwrite")
+        record = store.read_record(folder) if resuming else None
+        given = with_stored_settings(given, record, folder) if record else given
+        tasks = tasks or load_tasks(Options(**given), record)
+        kind = record["kind"] if record else tasks[0].kind
+        given = {"method": DEFAULTS[kind]["method"]} | given
+        method_class = find_method(given["method"], kind)
+        options = completed(given, kind, method_class)
+        trunk = make_trunk(kind, options, method_class.top_blocks(options))
+        method = method_class(trunk.model, options)
+        if record:
+            store.load_pool(folder, method, record)
+        else:
+            record = {"kind": kind, "backbone": trunk.model.identity, "matrix": [], "cost": []}
+        return Run(folder, method, trunk, record).carry_out(tasks)
+
+
+def with_stored_settings(given: dict[str, Any], record: Record, folder: Path) -> dict[str, Any]:
+    stored = {
+        name: record["settings"][name] for name in in_scope("run") if name in record["settings"]
+    }
+    for name, value in stored.items():
+        if given.get(name, value) != value:
+            raise InputError(
+                f"{flag(name)} {given[name]} conflicts with {folder}, which has {value}"
+            )
+    weights = record["settings"]["weights"]
+    return ({"weights": weights} if weights and Path(weights).is_dir() else {}) | given | stored
+
+
+def load_tasks(options: Options, record: Record | None) -> list[Task]:
+    """Read and check every task before any training starts."""
+    stored = [Task(**task) for task in record["tasks"]] if record else []
+    known = {task.name for task in stored} - {options.replace}
+    tasks = []
+    for place in benchmarks.locate(options):
+        if place.name in known and place.folder and not place.folder.exists():
+            continue  # learned, and deleted since
+        task, warnings = benchmarks.load_task(place, options)
+        tasks.append(task)
+        for warning in warnings:
+            warn(f"{task.name}: {warning}")
+    if not tasks and not stored:
+        raise InputError(f"give --tasks: folders, or one of {', '.join(benchmarks.BENCHMARKS)}")
+    first = (stored + tasks)[0]
+    for task in tasks:
+        for ours, theirs in ((task.kind, first.kind), (task.source, first.source)):
+            if ours != theirs:
+                raise InputError(
+                    f"{task.name} is {ours} and {first.name} is {theirs}: one run cannot mix them"
+                )
+    for code, words in parse_names(list(options.names)).items():
+        if tasks and not any(words in task.names for task in tasks):
+            classes = ", ".join(dict.fromkeys(c for task in tasks for c in task.classes))
+            raise InputError(f"--names {code or words}: no such class; the classes are {classes}")
+    return tasks
+
+
+def same_data(a: Task, b: Task) -> bool:
+    return all(a.origin[split] == b.origin[split] for split in ("train", "test"))
+
+
+class Run:
+    def __init__(self, folder: Path, method: Method, trunk: Trunk, record: Record) -> None:
+        self.folder, self.method, self.trunk, self.record = folder, method, trunk, record
+        self.options = method.options
+        self.memo: dict = {}
+
+    def carry_out(self, tasks: list[Task]) -> Record:
+        method, options = self.method, self.options
+        new = self.plan(tasks)
+        for task in new:  # a name that the text encoder cannot take is found now
+            classes = self.trunk.model.new_classes()
+            classes.grow(task.names)
+            classes.to(self.trunk.model.device)(task.names)
+        for task in method.tasks:
+            task.test = task.test or benchmarks.find_test_images(task)
+        stream = method.tasks + new
+        report.announce(method, stream, self.trunk)
+
+        if options.remove and not new:
+            self.record["matrix"].pop()
+            self.score_and_save(last=True)
+        for task in new:
+            began = time.perf_counter() - self.trunk.seconds
+            parameters = learn(method, task, self.trunk, stream)
+            seconds = time.perf_counter() - self.trunk.seconds - began
+            self.record["cost"].append({"parameters": parameters, "seconds": seconds})
+            self.warn_if_crowded()
+            self.score_and_save(last=task is new[-1])
+            report.progress_line(self.record, len(stream))
+        results = self.write_results()
+        report.figures(self.folder, results, method, self.trunk)
+        return results
+
+    def plan(self, tasks: list[Task]) -> list[Task]:
+        """Drop what is to be removed or replaced, and return what is left to learn."""
+        options, stored = self.options, {task.name: task for task in self.method.tasks}
+        for name in filter(None, (options.remove, options.replace)):
+            if name not in stored:
+                raise InputError(f"{self.folder} has no task {name!r}; it has {', '.join(stored)}")
+        if options.replace and options.replace not in [task.name for task in tasks]:
+            if len(tasks) != 1:
+                raise InputError(f"--replace {options.replace}: give its new folder with --tasks")
+            tasks[0].name = options.replace
+        new = []
+        for task in tasks:
+            old = stored.get(task.name)
+            if task.name == options.remove:
+                raise InputError(f"{task.name} is in both --tasks and --remove; use --replace")
+            if old and same_data(old, task):
+                print(f"{task.name}: already learned from these images")
+                old.train, old.test, old.origin = task.train, task.test, task.origin
+                continue
+            if old and task.name != options.replace:
+                raise InputError(
+                    f"{self.folder} already has a task {task.name!r}, from other images, shots or "
+                    f"names: relearn it with --replace {task.name}, or rename the folder"
+                )
+            if old:
+                self.drop(task.name)
+            new.append(task)
+        if options.remove:
+            self.drop(options.remove)
+        if not self.method.tasks and not new:
+            raise InputError(f"--remove {options.remove}: it is the only task; delete the folder")
+        return new
+
+    def drop(self, name: str) -> None:
+        """In memory only: the stored run keeps the task until the next save."""
+        if not isinstance(self.method, Pool) or not self.method.isolated:
+            raise InputError(
+                f"{self.options.method} has no expert per task, so {name} cannot be taken out"
+            )
+        i = [task.name for task in self.method.tasks].index(name)
+        self.method.remove(i)
+        del self.record["cost"][i], self.record["matrix"][i]
+        for row in self.record["matrix"][i:]:
+            del row[i]
+
+    def warn_if_crowded(self) -> None:
+        method = self.method
+        if not method.routes or method.told_task:
+            return
+        closest = method.similarity(method.keys[-1].get_buffer("vectors")).amax(0).tolist()
+        if alike := [t.name for t, cosine in zip(method.tasks[:-1], closest) if cosine > CROWDED]:
+            warn(
+                f"{method.tasks[-1].name} looks like {', '.join(alike)} and may take some of "
+                "those images; where the task is known, give predict.py --task"
+            )
+
+    def score_and_save(self, last: bool) -> None:
+        """Add a row to the matrix, and store the run as it now stands."""
+        method, record, N = self.method, self.record, len(self.method.tasks)
+        wanted = range(N) if last or self.options.rows == "all" else [N - 1]
+        scored = [i for i in wanted if method.tasks[i].test and (last or not method.at_once)]
+        answers = examine(method, scored, self.trunk, self.memo)
+        scores = {i: scoring.score(method.tasks[i], found) for i, found in answers.items()}
+        main = scoring.MAIN_SCORE[record["kind"]]
+        record["matrix"].append([scores[i][main] if i in scores else None for i in range(N)])
+        record["scores"] = [scores.get(i) for i in range(N)]
+        record["routing"] = self.routing(answers) if method.routes and not method.told_task else {}
+        record["tasks"] = [store.describe(task) for task in method.tasks]
+        weights = self.options.weights and str(Path(self.options.weights).resolve())
+        record["settings"] = asdict(self.options) | {"weights": weights}
+        if self.options.overwrite and N == 1:
+            for name in store.FIGURES:
+                (self.folder / name).unlink(missing_ok=True)
+        store.save_pool(self.folder, method, record)
+        self.write_results()
+
+    def routing(self, answers: dict[int, list[Answer]]) -> Record:
+        true = [i for i, found in answers.items() for _ in found]
+        routed = [each.task for found in answers.values() for each in found]
+        confusion = metrics.confusion(true, routed, len(self.method.tasks))
+        routing: Record = {
+            "routing_accuracy": metrics.routing_accuracy(confusion),
+            "routing_confusion": confusion.tolist(),
+        }
+        if self.record["kind"] == "classification" and true != routed:  # ToRe's Table 8
+            as_routed, if_told = [], []
+            for i, found in answers.items():
+                task = self.method.tasks[i]
+                lost = [(s, each) for s, each in zip(task.test, found) if each.task != i]
+                samples = [sample for sample, _ in lost]
+                told = list(answer(self.method, samples, self.trunk, i, self.memo))
+                as_routed += scoring.correct(task, samples, [each for _, each in lost])
+                if_told += scoring.correct(task, samples, told)
+            routing["misrouted"] = {
+                "images": len(as_routed),
+                "ACC_predicted_route": 100 * float(np.mean(as_routed)),
+                "ACC_true_route": 100 * float(np.mean(if_told)),
+            }
+        return routing
+
+    def write_results(self) -> Record:
+        record, method = self.record, self.method
+        names = [task["name"] for task in record["tasks"]]
+        scores = {name: found for name, found in zip(names, record["scores"]) if found}
+        summary = scoring.summary(record["kind"], record["matrix"], list(scores.values()))
+        if method.at_once or self.options.rows == "ends":
+            summary |= {name: None for name in ("CAP", "Forgetting") if name in summary}
+        stored_bytes = sum(tensor.nbytes for tensor in store.learned(method).values())
+        results = {
+            "format_version": store.FORMAT_VERSION,
+            "kind": record["kind"],
+            "settings": record["settings"],
+            "bound": method.told_task or method.at_once,
+            "tasks": names,
+            "source": {task["name"]: task["source"] for task in record["tasks"]},
+            "task_settings": {task["name"]: task["origin"]["options"] for task in record["tasks"]},
+            "covers": list(scores),
+            **summary,
+            "routing_accuracy": None,
+            **record["routing"],
+            "matrix": record["matrix"],
+            "trainable_parameters": max(cost["parameters"] for cost in record["cost"]),
+            "stored_bytes_per_task": round(stored_bytes / len(names)),
+            "training_seconds": sum(cost["seconds"] for cost in record["cost"]),
+            "scores": scores,
+        }
+        store.write(self.folder / store.RESULTS, json.dumps(results, indent=1).encode())
+        return results

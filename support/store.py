@@ -1,0 +1,111 @@
+"""The run folder. docs/format.md describes it.
+
+One file, pool.safetensors, holds all that was learned and, in its header, the run's record. It is
+replaced in one step after each task, so it is always whole. Everything else is made from it.
+"""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import filelock
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file, save
+from torch import Tensor
+
+from continual import Method
+from data import Task
+from support.samples import InputError
+
+FORMAT_VERSION = 1
+POOL, RESULTS, LOCK, PARTIAL = "pool.safetensors", "results.json", ".lock", ".partial"
+FIGURES = ["matrix.png", "curve.png", "routing.png", "f1.png", "examples.png", "depth.png"]
+_TASK_FIELDS = ["name", "kind", "source", "classes", "names", "multilabel", "origin"]
+Record = dict[str, Any]
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """The system releases the lock when the process ends, so a kill leaves none behind."""
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(folder / LOCK, timeout=0)
+    try:
+        lock.acquire()
+    except filelock.Timeout:
+        raise InputError(f"{folder}: another run is writing to this folder") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def is_used(folder: Path) -> bool:
+    return folder.is_dir() and any(not path.name.startswith(".") for path in folder.iterdir())
+
+
+def write(path: Path, data: bytes) -> None:
+    """Whatever happens, the path holds either its old content or the new."""
+    partial = path.with_name(PARTIAL)
+    try:
+        with open(partial, "wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(partial, path)
+    except OSError as error:
+        raise InputError(f"{path}: cannot write ({error.strerror}); it is as it was") from error
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def learned(method: Method) -> dict[str, Tensor]:
+    """A method's own tensors: all but the frozen backbone's."""
+    frozen = {id(tensor) for tensor in method.model.state_dict(keep_vars=True).values()}
+    return {k: v for k, v in method.state_dict(keep_vars=True).items() if id(v) not in frozen}
+
+
+def describe(task: Task) -> Record:
+    return {name: getattr(task, name) for name in _TASK_FIELDS}
+
+
+def save_pool(folder: Path, method: Method, record: Record) -> None:
+    tensors = {name: v.detach().cpu().contiguous() for name, v in learned(method).items()}
+    header = {"format_version": str(FORMAT_VERSION), "record": json.dumps(record)}
+    write(folder / POOL, save(tensors, header))
+
+
+def read_record(folder: Path) -> Record:
+    path = folder / POOL
+    if not path.is_file():
+        raise InputError(f"{folder}: not a run folder; it has no {POOL}")
+    try:
+        with safe_open(path, "pt") as file:
+            header = file.metadata()
+        if (version := int(header["format_version"])) > FORMAT_VERSION:
+            raise InputError(
+                f"{path}: format version {version} is newer than this release's {FORMAT_VERSION}; "
+                "upgrade nanomedcl"
+            )
+        return json.loads(header["record"])
+    except (SafetensorError, KeyError, TypeError, ValueError) as error:
+        raise InputError(f"{path}: truncated or damaged ({error})") from error
+
+
+def load_pool(folder: Path, method: Method, record: Record) -> None:
+    """Grow a new method to the stored tasks, and fill it."""
+    if method.model.identity != record["backbone"]:
+        raise InputError(
+            f"{folder}: it was trained on other backbone weights ({record['backbone'][:12]}, "
+            f"not {method.model.identity[:12]}); give those with --weights"
+        )
+    for task in record["tasks"]:
+        method.grow(Task(**task))
+    own, stored = learned(method), load_file(folder / POOL)
+    if own.keys() != stored.keys():
+        raise InputError(f"{folder / POOL}: damaged at {min(own.keys() ^ stored.keys())}")
+    for name, tensor in own.items():
+        tensor.data = stored[name].clone()  # not copy_: keys and buffers vary in size
+    method.to(method.model.device).eval()

@@ -1,0 +1,243 @@
+"""The transformer that both frozen models are made of, and the hooks a method reaches it by.
+
+A ViT is cut in two. The *trunk*, its lower blocks, holds nothing trainable, so it runs once per
+image and is cached. The *top* runs under a method's `Hooks`, which can add prompts to an
+attention or replace a block.
+
+Dimension letters, in every file:
+    B images    L image tokens   D width       H heads, each d = D / H wide
+    C classes   E class width    l prompts     M instances
+    N tasks     n boxes          K recursion steps
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from data import Prediction, Target
+
+
+@dataclass(frozen=True)
+class Shape:
+    width: int
+    depth: int
+    heads: int
+    hidden: int  # the MLP's width
+    eps: float = 1e-5
+    silu: bool = True  # otherwise GELU
+
+
+class Attention(nn.Module):
+    """Attn(context -> x) = softmax(Q Kᵀ / √d) V W_o, with Q from x and K, V from the context.
+
+    Both inputs are normalised first. The output bias is the block's, so that two attentions can
+    be added without counting it twice.
+    """
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        D, self.heads = shape.width, shape.heads
+        self.norm = nn.LayerNorm(D, shape.eps)
+        self.q, self.k, self.v = nn.Linear(D, D), nn.Linear(D, D), nn.Linear(D, D)
+        self.out = nn.Linear(D, D, bias=False)
+
+    def forward(self, x: Tensor, context: Tensor, mask: Tensor | None = None) -> Tensor:
+        """x [B, queries, D] and context [B or 1, keys, D] -> [B, queries, D]."""
+        (_, queries, D), keys = x.shape, context.shape[1]
+        if mask is None and 4 * keys < queries and self.heads * keys < D:
+            return self._few_keys(self.norm(x), self.norm(context))
+        if mask is None and 4 * queries < keys and self.heads * queries < D:
+            return self._few_queries(self.norm(x), self.norm(context))
+        return self.mix(*self.project(x, context), mask)
+
+    def project(self, x: Tensor, context: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Q, K and V, each [B, H, tokens, d]."""
+        normed = self.norm(x).to(self.k.bias.dtype)
+        context = normed if context is x else self.norm(context).expand(len(x), -1, -1)
+        return self.split(self.q(normed)), self.split(self.k(context)), self.split(self.v(context))
+
+    def mix(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
+        heads = F.scaled_dot_product_attention(q, k, v, mask)  # softmax(q kᵀ / √d + mask) v
+        return self.out(heads.transpose(1, 2).flatten(2))  # [B, queries, D]
+
+    def split(self, x: Tensor) -> Tensor:
+        return x.unflatten(-1, (self.heads, -1)).transpose(1, 2)  # [B, L, D] -> [B, H, L, d]
+
+    # Prompts and class names are few and image tokens are many. The same attention is then much
+    # cheaper with the long side's two projections moved to the short side: (x W) kᵀ = x (k Wᵀ)ᵀ.
+    # Skip both on a first reading.
+
+    def _few_keys(self, x: Tensor, context: Tensor) -> Tensor:
+        H, D = self.heads, x.shape[-1]
+        k = self.split(self.k(context)) / math.sqrt(D / H)  # [B, H, keys, d]
+        v = self.split(self.v(context))
+        folded_k = torch.einsum("bhkd,hdD->bhkD", k, self.q.weight.view(H, -1, D)).flatten(1, 2)
+        folded_v = torch.einsum("bhkd,Dhd->bhkD", v, self.out.weight.view(D, H, -1)).flatten(1, 2)
+        bias = (k * self.q.bias.view(H, 1, -1)).sum(-1).flatten(1)  # [B, H·keys]
+        scores = (x @ folded_k.mT + bias[:, None]).unflatten(-1, (H, -1))  # [B, L, H, keys]
+        return scores.softmax(-1).flatten(2) @ folded_v
+
+    def _few_queries(self, x: Tensor, context: Tensor) -> Tensor:
+        H, D = self.heads, x.shape[-1]
+        q = self.split(self.q(x)) / math.sqrt(D / H)  # [B, H, queries, d]
+        folded_q = torch.einsum("bhqd,hdD->bhqD", q, self.k.weight.view(H, -1, D)).flatten(1, 2)
+        weights = (folded_q @ context.mT).softmax(-1)  # the key bias cancels in the softmax
+        mixed = (weights @ context).unflatten(1, (H, -1))  # [B, H, queries, D]
+        v = torch.einsum("bhqD,hdD->bqhd", mixed, self.v.weight.view(H, -1, D)).flatten(2)
+        return self.out(v + self.v.bias)
+
+
+Attend = Callable[[Attention, Tensor, Tensor, Tensor | None], Tensor]  # attn, x, context, mask
+
+
+class Block(nn.Module):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.attn = Attention(shape)
+        self.attn_bias = nn.Parameter(torch.zeros(shape.width))
+        self.norm = nn.LayerNorm(shape.width, shape.eps)
+        self.up = nn.Linear(shape.width, shape.hidden)
+        self.act = nn.SiLU() if shape.silu else nn.GELU()
+        self.down = nn.Linear(shape.hidden, shape.width)
+
+    def forward(
+        self, x: Tensor, attend: Attend = Attention.forward, mask: Tensor | None = None
+    ) -> Tensor:
+        x = x + self.attn_bias + attend(self.attn, x, x, mask)
+        return x + self.down(self.act(self.up(self.norm(x))))
+
+
+class Hooks(nn.Module):
+    """What a method may do inside the top of a frozen model. These defaults change nothing.
+
+    `layer` counts from the first top block. A `site` is "v" or "t" for the self-attention of Φv
+    or Φt, and "t2v" or "v2t" for the two directions of Φf's X-Attn.
+    """
+
+    opens_fusion = False  # True makes a detector run X-Attn even if it was pretrained without
+
+    def enter(self, f_v: Tensor, f_t: Tensor) -> tuple[Tensor, Tensor]:
+        """The image tokens and class vectors as they come into the top."""
+        return f_v, f_t
+
+    def block(self, layer: int, block: Block, x: Tensor) -> Tensor:
+        return block(x, partial(self.attend, "v", layer))
+
+    def attend(
+        self,
+        site: str,
+        layer: int,
+        attn: Attention,
+        x: Tensor,
+        context: Tensor,
+        mask: Tensor | None = None,
+    ) -> Tensor:
+        return attn(x, context, mask)
+
+    def pool(self, patches: Tensor) -> Tensor:
+        """A classifier's summary of the patch tokens: [B, L, D] -> [B, D]."""
+        return patches.mean(1)
+
+
+class ViT(nn.Module):
+    def __init__(self, shape: Shape, patch: int, grid: int, norm_first: bool) -> None:
+        super().__init__()
+        D, self.shape, self.patch = shape.width, shape, patch
+        self.embed = nn.Linear(3 * patch * patch, D)
+        self.cls = nn.Parameter(0.02 * torch.randn(1, 1, D))
+        self.position = nn.Parameter(0.02 * torch.randn(1, 1 + grid * grid, D))
+        self.first_norm = nn.LayerNorm(D, shape.eps) if norm_first else nn.Identity()
+        self.blocks = nn.ModuleList(Block(shape) for _ in range(shape.depth))
+        self.last_norm = nn.LayerNorm(D, shape.eps)
+
+    def tokens(self, pixels: Tensor) -> Tensor:
+        """Normalised pixels [B, 3, side, side] -> [B, 1 + L, D], the class token first."""
+        B, p, grid = len(pixels), self.patch, pixels.shape[-1] // self.patch
+        patches = pixels.view(B, 3, grid, p, grid, p).permute(0, 2, 4, 1, 3, 5)
+        x = self.embed(patches.reshape(B, grid * grid, -1))  # [B, L, D]
+        position = as_map(self.position[:, 1:])
+        if position.shape[-1] != grid:
+            position = F.interpolate(position, (grid, grid), mode="bicubic")
+        cls = (self.cls + self.position[:, :1]).expand(B, -1, -1)
+        return self.first_norm(torch.cat([cls, x + position.flatten(2).mT], 1))
+
+
+def as_map(patches: Tensor) -> Tensor:
+    """[B, L, D] -> [B, D, grid, grid]."""
+    return patches.mT.unflatten(-1, (math.isqrt(patches.shape[1]), -1))
+
+
+class Output(NamedTuple):
+    logits: Tensor  # a detector's [B, L, C], a classifier's [B, C]
+    boxes: Tensor  # [B, L, 4] as (x0, y0, x1, y1) in 0..1; a classifier has none
+
+
+class Backbone(nn.Module):
+    """What the detector and the classifier have in common, and all that a method needs of them.
+
+    Calling one runs its top: backbone(features, class vectors, hooks) -> Output.
+    """
+
+    mean: tuple[float, float, float]  # of the pixels it was pretrained on
+    std: tuple[float, float, float]
+    heads: tuple[str, ...]  # the modules after the last block
+    class_width: int  # E
+    identity = ""  # names the weights, so that a stored run can refuse others
+
+    def __init__(self, vit: ViT, top: int) -> None:
+        super().__init__()
+        self.vit, self.width = vit, vit.shape.width
+        self.cut = vit.shape.depth - top  # the first block of the top
+        self.key_depth = 3 * vit.shape.depth // 4  # routing reads here, wherever the cut is
+        self.register_buffer("pixel", torch.tensor([self.mean, self.std], device="cpu"), False)
+
+    @property
+    def top(self) -> list[Block]:
+        return list(self.vit.blocks)[self.cut :]  # type: ignore[arg-type]
+
+    @property
+    def device(self) -> torch.device:
+        return self.vit.cls.device
+
+    def autocast(self) -> Any:
+        """Matrix products run in the precision of the frozen weights; all else stays fp32."""
+        half = self.vit.embed.weight.dtype == torch.bfloat16
+        return torch.autocast("cuda" if self.vit.cls.is_cuda else "cpu", torch.bfloat16, half)
+
+    def trunk(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """Bytes [B, 3, side, side] -> features [B, 1 + L, D] and Eq. 5's unit query [B, D]."""
+        mean, std = self.get_buffer("pixel")[:, :, None, None]
+        with self.autocast():
+            x = features = self.vit.tokens((images / 255 - mean) / std)
+            for depth, block in enumerate(self.vit.blocks[: max(self.cut, self.key_depth)], 1):
+                x = block(x)
+                if depth == self.cut:
+                    features = x
+                if depth == self.key_depth:
+                    query = F.layer_norm(x[:, 1:], (self.width,)).mean(1)
+        return features, F.normalize(query, dim=-1)
+
+    def new_classes(self) -> "Classes":
+        raise NotImplementedError
+
+    def loss(self, output: Output, targets: list[Target]) -> Tensor:
+        raise NotImplementedError
+
+    def decode(self, output: Output, names: list[str], multilabel: bool) -> list[Prediction]:
+        raise NotImplementedError
+
+
+class Classes(nn.Module):
+    """Class names -> class vectors [C, E]: read by a text encoder, or learned as a head's rows."""
+
+    def grow(self, names: list[str]) -> None:
+        """Make room for these classes."""
+
+    def start(self, batches: Any) -> None:
+        """Set first values from a task's training batches."""
