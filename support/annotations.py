@@ -35,7 +35,7 @@ _CLASS_LISTS = ("classes.txt", "classes.names", "obj.names", "_darknet.labels")
 
 
 def read_coco(listing: Listing) -> list[Entry]:
-    entries = []
+    entries: list[Entry] = []
     for path in listing.with_suffix(".json"):
         try:
             coco = json.loads(read_bytes(path))
@@ -210,7 +210,8 @@ def _yolo_config(listing: Listing) -> tuple[Path, dict]:
         except RecursionError:
             raise _too_deep(path) from None
         except yaml.YAMLError as error:
-            raise InputError(f"{path}: not valid YAML ({' '.join(str(error).split())})") from None
+            cause = " ".join(str(error).replace('in "<unicode string>",', "at").split())
+            raise InputError(f"{path}: not valid YAML ({cause})") from None
         _check_nesting(config, path)
         if isinstance(config, dict):
             config = {key.lower(): value for key, value in config.items()}
@@ -239,7 +240,7 @@ def _yolo_classes(listing: Listing, path: Path, config: dict) -> dict[str, str]:
 
 def _yolo_splits(path: Path, config: dict, entries: list[Entry]) -> dict[Path, str]:
     """Give entries the splits whose folders data.yaml names, and return the lists it names."""
-    lists = {}
+    lists: dict[Path, str] = {}
     for key in ("train", "val", "valid", "test"):
         value, split = config.get(key, []), split_named(key) or key
         for written in value if isinstance(value, list) else [value]:
@@ -268,7 +269,7 @@ def apply_split_lists(
         texts = [path for path in listing.with_suffix(".txt") if path not in sources]
         texts = [path for path in texts if path.parent.name == "Main"] or texts  # VOC has others
         lists = {path: split for path in texts if (split := split_named(path.stem))}
-    listed: dict[Path | str, list[str]] = {}
+    listed: dict[Path | str, list[str | None]] = {}
     for path, split in lists.items():
         unknown = []
         for name in filter(None, map(str.strip, read_text(path).splitlines())):

@@ -210,11 +210,14 @@ def _by_split(annotations: Annotations) -> dict[str, list[Entry]]:
     """Entries by split, each image once in it and each with its file."""
     listing = annotations.listing
     found: dict[str | None, dict[Path | str, Entry]] = defaultdict(dict)
+    firsts: dict[tuple, Entry] = {}
     for entry in annotations.entries:
         split = entry.split
         if split is None and isinstance(entry.image, Path) and entry.source != entry.image:
             split = listing.split(entry.image.parent)
-        first = found[split].setdefault(entry.image, entry)
+        found[split].setdefault(entry.image, entry)
+        absent_in = split if isinstance(entry.image, str) else None  # a name may recur by split
+        first = firsts.setdefault((entry.image, absent_in), entry)
         if (first.labels, first.boxes) != (entry.labels, entry.boxes):
             raise InputError(
                 f"{entry.source}: {listing.name(entry.image)} is labelled a second time, "
@@ -285,7 +288,9 @@ def number_classes(entries: list[Entry], listing: Listing) -> tuple[list[str], d
             raise InputError(f"{entry.source}: a box of {listing.name(entry.image)} has no class")
     spellings = defaultdict(list)  # RBC and rbc, or 1 and 1.0, are one class; the commonest first
     for label, _ in Counter(label for entry in entries for label in entry.labels).most_common():
-        spellings[re.sub(r"^(\d+)[.,]0+$", r"\1", fold(" ".join(label.split())))].append(label)
+        spellings[
+            re.sub(r"^(\d+)[.,]0+$", r"\1", fold(" ".join(label.strip("\0").split())))
+        ].append(label)
     if len(spellings) > MAX_CLASSES:
         raise InputError(
             f"{entries[0].source}: {len(spellings):,} classes, and the limit is {MAX_CLASSES:,}"

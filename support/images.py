@@ -19,8 +19,8 @@ from support.samples import InputError
 MAX_PIXELS = 80_000_000
 
 _FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "WEBP", "GIF", "PPM", "JPEG2000")
-_PICTURES = (".jpg", ".jpeg", ".jfif", ".png", ".tif", ".tiff", ".bmp", ".webp", ".gif")
-_PICTURES += (".pgm", ".ppm", ".jp2")
+_PICTURES = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".bmp", ".webp", ".gif")
+_RARER_PICTURES = (".jfif", ".pgm", ".ppm", ".jp2")
 _DICOM = (".dcm", ".dicom", ".ima")
 _VOLUMES = (".nii", ".nii.gz", ".mha", ".mhd", ".nrrd")
 _SYSTEM = {"__macosx", "@eadir", "$recycle.bin", "system volume information", "thumbs.db"}
@@ -79,7 +79,7 @@ def find_images(path: Path) -> Iterator[Path]:
 def is_image(path: Path) -> bool:
     if not path.suffix[1:].isalpha() and _is_dicom(path):  # scanners write IM0001 or 1.2.840.5
         return True
-    return path.name.lower().endswith(_PICTURES + _DICOM + _VOLUMES)
+    return path.name.lower().endswith(_PICTURES + _RARER_PICTURES + _DICOM + _VOLUMES)
 
 
 def walk(folder: Path) -> Iterator[Path]:
@@ -179,7 +179,8 @@ def _low_bytes(path: Path) -> Image.Image | None:
             if channels not in ("RGB", "RGBA") or depth not in other_order:
                 return None
             layout = f"{channels};{other_order[depth]}"
-            tiles[i] = ImageFile._Tile(*tile[:3], (layout, *rest) if rest else layout)
+            arguments = (layout, *rest) if rest else layout
+            tiles[i] = ImageFile._Tile(tile[0], tile[1], tile[2], arguments)
         return _load_upright(image)
 
 

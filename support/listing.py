@@ -94,6 +94,10 @@ class Listing:
         if cases:
             self.warnings.append(f"{what}: {some([self.name(case) for case in cases])}")
 
+    def has(self, name: str) -> bool:
+        """Whether some image has this file name, with or without its extension."""
+        return (fold(name),) in self._by_ending
+
     def find(self, written: str, source: Path, split: str | None) -> Path | None:
         """The image that `source`, an annotation of `split`, means by `written`."""
         parts = [part for part in re.split(r"[\\/]", written) if part not in ("", ".", "..")]
@@ -103,7 +107,9 @@ class Listing:
                 return None  # patient1/a.png is missing, and patient2/a.png is not it
             ending = ending[1:]
         found = self._by_ending.get(ending, [])
-        if len(ending) == 1 and split and split in self._image_splits:
+        # train/1.png is not the 1.png of test/labels.json, though it may be that of val.csv.
+        own_folder = split in self._image_splits or split == self.split(source.parent)
+        if len(ending) == 1 and split and own_folder:
             found = [path for path in found if self.split(path.parent) in (split, None)]
         if len(found) < 2:
             return found[0] if found else None
@@ -132,7 +138,7 @@ def some(cases: Sequence[str]) -> str:
 
 def fold(text: str) -> str:
     """Letter case aside, and macOS's way of spelling accents in file names."""
-    return unicodedata.normalize("NFC", text).casefold()
+    return unicodedata.normalize("NFKC", text).casefold()
 
 
 def words(text: str) -> list[str]:

@@ -1,6 +1,7 @@
 """Show what was understood of a folder of labelled images, before any training."""
 
 import argparse
+import io
 import json
 import sys
 from collections import Counter
@@ -38,6 +39,8 @@ def main(argv: list[str] | None = None) -> None:
     )
     add("--image-column", metavar="COLUMN", help="the table's column of image names")
     add("--label-column", metavar="COLUMN", help="its labels; A,B or FIRST:LAST for 0/1 columns")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a console may lack a class name's letters
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         _survey(parser.parse_args(argv))
     except InputError as error:

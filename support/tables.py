@@ -7,9 +7,11 @@ A column is chosen when only one fits. Otherwise the error lists them all, and t
 import csv
 import io
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from support.images import is_image
 from support.listing import Box, Entry, Listing, fold, number, read_text, split_named, words
@@ -17,7 +19,7 @@ from support.samples import InputError
 
 # Column names, in lower case and without spaces or punctuation.
 _IMAGE = re.compile(r"(image|img|file|photo|picture|scan)s?(file)?(name|path|id|index)?|path")
-_WEAK_IMAGE = re.compile(r"id|idcode|name")
+_ID = re.compile(r"id|idcode|name")
 _LABEL = re.compile(
     r"(class|label|category|finding)(s|es|name|labels?)?|diagnosis|dx|target|level|diseaserisk"
     r"|(retinopathy|dr|adjudicateddr)?grade"
@@ -34,6 +36,7 @@ _SIZES = (
 )
 _FLAGS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 _FLAGS |= {"1.0": True, "0.0": False, "1,0": True, "0,0": False}
+_GROUPED = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")  # 1.234: about one, or over a thousand?
 _NO_LABEL = ("", "nan", "na", "n/a", "#n/a", "null")
 
 
@@ -46,6 +49,7 @@ class Table:
     """One file, and how it was understood."""
 
     path: Path
+    delimiter: str
     columns: list[str]
     rows: dict[int, list[str]]  # by line number; each as long as `columns`
     image: int = 0  # this and the rest are indices into `columns`
@@ -124,7 +128,7 @@ def _open(
 
 
 def table_entries(table: Table, listing: Listing, names: dict[str, str]) -> list[Entry]:
-    path, splits = table.path, _splits(table, listing)
+    path, splits, point = table.path, _splits(table, listing), _decimal_mark(table)
     entries: dict[tuple[Path | str, str | None], Entry] = {}
     keys = [_key(name) for name in table.columns]
     for line, row in table.rows.items():
@@ -142,18 +146,27 @@ def table_entries(table: Table, listing: Listing, names: dict[str, str]) -> list
                 )
             entry.labels = labels
         elif any(row[i].lower() not in _NO_LABEL for i in table.box):  # else: it has no boxes
-            entry.boxes.append(_box(table, row, where))
+            entry.boxes.append(_box(table, row, point, where))
             entry.labels.append(
                 row[table.labels[0]] if table.labels else listing.default_class(names)
             )
             if table.corners and "width" in keys and "height" in keys:
-                entry.size = _image_size(table, row, entry.boxes[-1], where) or entry.size
+                entry.size = _image_size(table, row, entry.boxes[-1], point, where) or entry.size
+    if len(table.labels) > 1:
+        gaps = [
+            f"line {n}" for n, row in table.rows.items() if not all(row[i] for i in table.labels)
+        ]
+        listing.warn(f"rows of {listing.name(path)} with an empty 0/1 cell, read as 0", gaps)
     return list(entries.values())
 
 
 def _parse(path: Path, listing: Listing, image_column: str | None) -> Table:
     text = read_text(path)
-    _, delimiter, start = max(_header(text, d, image_column) for d in ",;\t|")
+
+    def names_image(cell: str) -> bool:
+        return _is_file_name(cell) or listing.has(cell)
+
+    _, delimiter, start = max(_header(text, d, image_column, names_image) for d in ",;\t|")
     reader = _reader(text, delimiter, strict=True)
     rows, line = {}, 1
     try:
@@ -168,7 +181,7 @@ def _parse(path: Path, listing: Listing, image_column: str | None) -> Table:
         raise UnrelatedTable(f"{path}: the table has no rows under a header")
     first = min(rows)
     columns = rows.pop(first)
-    if any(_is_file_name(name) or listing.find(name, path, None) for name in columns):
+    if any(map(names_image, columns)):
         raise InputError(f"{path}, line {first}: expected a header, such as image,label")
     width = max(i for i, name in enumerate(columns, 1) if name)
     for line, row in rows.items():
@@ -179,48 +192,49 @@ def _parse(path: Path, listing: Listing, image_column: str | None) -> Table:
             )
         rows[line] = (row + [""] * width)[:width]
     columns = columns[:width]
-    return Table(path, columns, {line: row for line, row in rows.items() if row != columns})
+    return Table(
+        path, delimiter, columns, {line: row for line, row in rows.items() if row != columns}
+    )
 
 
-def _reader(text: str, delimiter: str, strict: bool) -> "csv._reader.Reader":
+def _reader(text: str, delimiter: str, strict: bool) -> Any:
     lines = io.StringIO(text, newline="")
     return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
 
 
-def _header(text: str, delimiter: str, image_column: str | None) -> tuple[tuple, str, int]:
+def _header(
+    text: str, delimiter: str, image_column: str | None, names_image: Callable[[str], bool]
+) -> tuple[tuple, str, int]:
     """How well the delimiter fits the first rows, and which of them is then the header."""
-    rows = list(islice(_reader(text[:100_000], delimiter, strict=False), 100))
-    filled = [sum(bool(cell.strip()) for cell in row) for row in rows]
-    wide = [i for i, count in enumerate(filled) if count > 1]
+    reader = _reader(text[:100_000], delimiter, strict=False)
+    rows = [[cell.strip() for cell in row if cell.strip()] for row in islice(reader, 100)]
+    wide = [i for i, row in enumerate(rows) if len(row) > 1]
+    usual = sorted(len(rows[i]) for i in wide)[len(wide) // 2] if wide else 0
+    data = next((i for i in wide if any(map(names_image, rows[i]))), None)
 
-    def is_known(cell: str) -> bool:
-        if image_column:
-            return _key(cell) == _key(image_column)
-        return any(names.fullmatch(_key(cell)) for names in (_IMAGE, _WEAK_IMAGE))
+    def fit(i: int) -> tuple[int, bool, bool]:
+        """Known names, then being about as wide as the rows, then lying just above the images."""
+        known = {_key(image_column or "image"), "xmin"}
+        keys = map(_key, rows[i])
+        count = sum(k in known or any(p.fullmatch(k) for p in (_IMAGE, _ID, _LABEL)) for k in keys)
+        return (
+            count,
+            len(rows[i]) >= usual,
+            i == max((j for j in wide if j < (data or 0)), default=-1),
+        )
 
-    known = [i for i in wide if any(map(is_known, rows[i]))]
-    # A title may have a few cells, but the header is about as wide as the rows under it.
-    usual = sorted(filled[i] for i in wide)[len(wide) // 2] if wide else 0
-    full = [i for i in wide if filled[i] >= usual]
-    start = ([i for i in known if i in full] or known or full or [0])[0]
-    return (bool(known), len(wide), delimiter == ","), delimiter, start
+    if not wide:
+        return (0, 0, delimiter == ","), delimiter, 0
+    start = max(wide, key=fit)
+    return (fit(start)[0], len(wide), delimiter == ","), delimiter, start
 
 
 def _image_column(table: Table, listing: Listing) -> int:
-    def holds_images(column: int) -> bool:
-        values = table.values(column)[:20]
-        return any(map(_is_file_name, values))
-
-    def finds_images(column: int) -> bool:
-        values = table.values(column)[:20]
-        distinct = len(set(values)) == len(values) > 0
-        return distinct and all(listing.find(value, table.path, None) for value in values)
-
-    columns = [i for i, name in enumerate(table.columns) if name]
-    strong, weak = table.named(_IMAGE), table.named(_WEAK_IMAGE)
-    files = list(filter(holds_images, columns))
-    found = [i for i in strong if i in files] or files or strong or weak
-    found = found or list(filter(finds_images, columns))
+    first = {i: table.values(i)[:20] for i, name in enumerate(table.columns) if name}
+    files = [i for i, values in first.items() if any(map(_is_file_name, values))]
+    stems = [i for i, v in first.items() if 2 * sum(map(listing.has, set(v))) > len(v)]
+    named = table.named(_IMAGE)
+    found = [i for i in named if i in files] or files or named or table.named(_ID) or stems
     if len(found) == 1:
         return found[0]
     error = InputError if found else UnrelatedTable
@@ -261,11 +275,16 @@ def _chosen_labels(table: Table, choice: str) -> tuple[int, ...]:
 
 
 def _is_flag(table: Table, column: int) -> bool:
-    return all(value.lower() in _FLAGS for value in table.values(column))
+    """Nearly all 0 or 1, and no other number. A stray word is then reported with its line."""
+    values = table.values(column)
+    stray = [value for value in values if value.lower() not in _FLAGS]
+    return len(stray) <= len(values) / 4 and not any(value.isdigit() for value in stray)
 
 
 def _labels(table: Table, row: list[str], where: str) -> list[str]:
     if len(table.labels) == 1:
+        if re.fullmatch(r"#[A-Z/0]+[!?]", row[table.labels[0]]):
+            raise InputError(f"{where}: the label is a formula's error, {row[table.labels[0]]}")
         parts = map(str.strip, re.split(r"[;|]", row[table.labels[0]]))
         return sorted({part for part in parts if part.lower() not in _NO_LABEL})
     for i in table.labels:
@@ -286,24 +305,37 @@ def _splits(table: Table, listing: Listing) -> dict[int, str | None]:
     return dict.fromkeys(table.rows, listing.split(table.path))
 
 
-def _box(table: Table, row: list[str], where: str) -> Box:
-    x, y, a, b = (_cell_number(row[i], f"{where}, {table.columns[i]}") for i in table.box)
+def _box(table: Table, row: list[str], point: str, where: str) -> Box:
+    x, y, a, b = (_cell_number(row[i], point, f"{where}, {table.columns[i]}") for i in table.box)
     return (x, y, a, b) if table.corners else (x, y, x + a, y + b)
 
 
-def _image_size(table: Table, row: list[str], box: Box, where: str) -> tuple[float, float] | None:
+def _image_size(
+    table: Table, row: list[str], box: Box, point: str, where: str
+) -> tuple[float, float] | None:
     """Beside corners, `width` and `height` are the image's, unless they repeat the box's."""
-    width, height = (_cell_number(row[table.index(n)] or "0", where) for n in ("width", "height"))
+    cells = (row[table.index(name)] or "0" for name in ("width", "height"))
+    width, height = (_cell_number(cell, point, where) for cell in cells)
     of_box = abs(box[2] - box[0] - width) <= 1 and abs(box[3] - box[1] - height) <= 1
     return (width, height) if width and height and not of_box else None
 
 
-def _cell_number(cell: str, where: str) -> float:
-    if re.fullmatch(r"[1-9]\d{0,2},\d{3}", cell):
-        raise InputError(
-            f"{where}: the comma in {cell} is ambiguous; write it with a point or none"
-        )
-    return number(cell.replace(",", ".") if re.fullmatch(r"-?\d+,\d+", cell) else cell, where)
+def _decimal_mark(table: Table) -> str:
+    """'.' or ',' if the coordinates show which, as 1,5 does and 1,500 does not; else ''."""
+    cells = (cell for column in table.box for cell in table.values(column))
+    telling = (re.search(r"([.,])\d+$", cell) for cell in cells if not _GROUPED.fullmatch(cell))
+    marks = {match[1] for match in telling if match}
+    return marks.pop() if len(marks) == 1 else "." if table.delimiter == "," else ""
+
+
+def _cell_number(cell: str, point: str, where: str) -> float:
+    if _GROUPED.fullmatch(cell) and not point:
+        raise InputError(f"{where}: {cell} is ambiguous; save numbers without thousands separators")
+    marks = re.findall("[.,]", cell)
+    decimal = point if _GROUPED.fullmatch(cell) else "".join(marks[-1:])
+    thousands = "," if decimal == "." else "."
+    text = re.sub(rf"(?<=\d)[{thousands}\s'](?=\d{{3}}\b)", "", cell)
+    return number(text.replace(",", "."), where)
 
 
 def _is_file_name(cell: str) -> bool:

@@ -1,0 +1,176 @@
+"""Tables as spreadsheets save them, and the command that shows what was understood."""
+
+import json
+from pathlib import Path
+
+import pytest
+from folder_writers import coco, contents, put, warned
+from PIL import Image
+
+from support.folders import read_folder
+from support.samples import InputError
+from support.survey import main
+
+NATIVE = Path(__file__).parents[2] / "shared" / "data" / "native" / "label_tables"
+IMAGES = dict.fromkeys(["images/a.png", "images/b.png", "images/c.png"], (40, 30))
+CLEAN = "image,label\na.png,ill\nb.png,well\nc.png,ill\n"
+
+
+def read(root, text, **columns):
+    return read_folder(put(root, IMAGES | {"labels.csv": text}), **columns)
+
+
+def labels(dataset):
+    return list(contents(dataset)["train"].values())
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CLEAN,
+        CLEAN.replace(",", "\t"),
+        CLEAN.replace(",", " , "),
+        CLEAN.replace("\n", "\r"),
+        CLEAN.replace("\n", ",,\n\n,,,\n"),
+        CLEAN.replace(".png", "").replace("image,label", "Foto,Befund"),
+        CLEAN.replace("image,label", "Image Name,DIAGNOSIS").replace("a.png", "images\\A.PNG"),
+        CLEAN.replace("c.png,ill", "c.png,ILL"),
+        CLEAN + CLEAN,
+        "\ufeff" + CLEAN.replace(",", ";").replace("\n", "\r\n"),
+        "Details,Values\nFoto,Befund\na,ill\nb,well\nc,ill",
+        "sep=;\n" + CLEAN.replace(",", ";"),
+        "Eye study, second round;\n;\n" + CLEAN.replace(",", ";"),
+        "Name,Eye study\nDate,May\n\n" + CLEAN,
+        ',image,label,note\n0,"a.png",ill,"x,\ny"\n1,b.png,well\n2,c.png,ill,\n',
+        "file,ill,well\na,1,0\nb,FALSE,TRUE\nc,1.0,\n",
+    ],
+)
+def test_spreadsheet_forms_give_the_clean_result(tmp_path, text):
+    dataset = read(tmp_path, text)
+    assert labels(dataset) == [["ill"], ["well"], ["ill"]]
+    assert (dataset.classes, dataset.multilabel) == (["ill", "well"], False)
+
+
+@pytest.mark.parametrize(
+    "text, columns",
+    [
+        ("image,labels\na,x; y\nb,y\nc,", {}),
+        ('image;labels\na;"x;y"\nb;y\nc;', {}),
+        ("image,x,y\na,1,1\nb,0,1\nc,0,0", {}),
+        ("image,age,x,y\na,70,1,1\nb,60,0,1\nc,50,0,0", {"label_column": "x,y"}),
+        ("image,x,z,y,age\na,1,0,1,70\nb,0,0,1,60\nc,0,0,0,50", {"label_column": "x:y"}),
+    ],
+)
+def test_several_labels(tmp_path, text, columns):
+    dataset = read(tmp_path, text, **columns)
+    assert dataset.multilabel and labels(dataset) == [["x", "y"], ["y"], []]
+
+
+def test_options_settle_an_ambiguous_table(tmp_path):
+    text = "left,right,Age,Stage\na.png,b.png,70,10\nc.png,c.png,60,2\n"
+    with pytest.raises(InputError, match="--image-column.*left, right, Age, Stage"):
+        read(tmp_path, text)
+    with pytest.raises(InputError, match="--label-column.*left, right, Age, Stage"):
+        read(tmp_path, text, image_column="right")
+    dataset = read(tmp_path, text, image_column="right", label_column="stage")
+    assert dataset.classes == ["2", "10"]
+    assert contents(dataset) == {"train": {"images/b.png": ["10"], "images/c.png": ["2"]}}
+
+
+def test_a_split_column_and_an_ungraded_row(tmp_path):
+    dataset = read(tmp_path, "image,Split,grade\na,Train,1\nb,validation,0\nc,train,\n")
+    assert contents(dataset) == {"train": {"images/a.png": ["1"]}, "val": {"images/b.png": ["0"]}}
+    assert warned(dataset, "rows with no label") and not dataset.multilabel
+
+
+def test_a_competitions_test_table_has_no_labels(tmp_path):
+    files = {"train.csv": "id,level\na,0\nb,1", "test.csv": "id,age\nc,70"}
+    dataset = read_folder(
+        put(tmp_path, IMAGES | files | {"sample_submission.csv": "id,level\nc,0"})
+    )
+    assert list(dataset.splits) == ["train"] and warned(dataset, "test.csv has no labels")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Image;X;Y;Width;Height\na.png;1,5;2;10;20",
+        "filename,width,height,xmin,ymin,xmax,ymax\na.png,40,30,1.5,2,11.5,22",
+        "name,x1,x2,y1,y2,width,height\na.png,1.5,11.5,2,22,10,20",
+    ],
+)
+def test_box_columns(tmp_path, text):
+    assert labels(read(tmp_path / "ulcer", text)) == [[("ulcer", 1.5, 2, 11.5, 22)]]
+
+
+@pytest.mark.parametrize(
+    "row", ["1.100;2,125;1.200,25;9", "1,100;2.125;1,200.25;9", "1 100;2,125;1\xa0200,25;9"]
+)
+def test_one_plain_number_settles_the_decimal_mark(tmp_path, row):
+    put(tmp_path, {"a.png": (1600, 10), "a.csv": f"image;class;xmin;ymin;xmax;ymax\na;x;{row}"})
+    assert labels(read_folder(tmp_path)) == [[("x", 1100, 2.125, 1200.25, 9)]]
+
+
+@pytest.mark.parametrize(
+    "text, message",
+    [
+        (CLEAN.replace("ill", "é").encode("cp1252"), "not UTF-8"),
+        (CLEAN.replace("well", '"well'), "line 3: .*quotation"),
+        (CLEAN.replace("well", "well,ill"), "line 3: more cells"),
+        (CLEAN.replace("b.png", ""), "line 3: 'image' is empty"),
+        (CLEAN.removeprefix("image,label\n"), "expected a header"),
+        (CLEAN + "a.png,well", "line 5: .*another label"),
+        (CLEAN + "Total,3", "not found.*Total"),
+        ("image,label\n", "no rows"),
+        ("image,label,label\na,1,2", "--label-column"),
+        ("image,label,split\na,1,train\nb,0,holdout", "line 3: 'holdout'"),
+        ("image;x;y;w;h\na;1,234;1;5;5", "line 2, x: .*ambiguous"),
+        ("image;x;y;w;h\na;1.234;1;5;5", "line 2, x: .*ambiguous"),
+        ("image,x,y\na,1,0\nb,n/a,1\nc,0,1\nd,0,1", "line 3: 'x' must be 0 or 1"),
+        (CLEAN.replace("well", "#REF!"), "line 3: .*formula"),
+        ("image,x,y,w,h\na,1,1,5,", "line 2, h: expected a number"),
+        ("image,label,cx,cy,w,h\na,x,9,9,5,5", "boxes need the columns"),
+    ],
+)
+def test_a_table_that_would_be_misread_names_the_cause(tmp_path, text, message):
+    with pytest.raises(InputError, match=f"labels.csv.*{message}"):
+        read(tmp_path, text)
+
+
+@pytest.mark.skipif(not NATIVE.is_dir(), reason="needs the real samples")
+def test_published_tables_without_their_images(capsys):
+    def survey(*argv):
+        main(list(map(str, argv)))
+        return capsys.readouterr().out
+
+    for name, expected in json.loads((NATIVE / "expected.json").read_bytes()).items():
+        path = NATIVE / name
+        counts = {"images": expected["rows"], "labels": expected["labels"]}
+        assert json.loads(survey(path, "--json")) == counts
+        columns = f"images in {expected['image_column']!r}, labels in {expected['label_column']!r}"
+        assert columns in survey(path.parent)
+        if "positives" in expected:
+            found = json.loads(survey(path, "--json", "--label-column", "DR:CL"))
+            assert found["labels"] == expected["positives"]
+
+
+def test_survey_prints_counts_and_draws_a_sheet(tmp_path, capsys):
+    name = r"$\oops$ ../a"
+    document = coco({"a.png": ((40, 30), [(name, 4, 4, 30, 20), (name, 5, 5, 5, 5)])}, {name: 0})
+    root = put(tmp_path / "set", {"a.png": (40, 30), "a.json": document})
+    main([str(root), "--json", "--sheet", str(tmp_path / "sheet.png")])
+    out, err = capsys.readouterr()
+    assert json.loads(out) == {"images": 1, "boxes": {name: 1}}
+    assert err.startswith("warning: degenerate")
+    colours = Image.open(tmp_path / "sheet.png").convert("RGB").getcolors(1 << 20)
+    assert (31, 119, 180) in [colour for _, colour in colours]  # the first class's box
+    main([str(root), "--names", f"{name}=cyst"])
+    out = capsys.readouterr().out
+    assert "detection, read as coco" in out and f"{name} (cyst)" in out
+
+
+def test_survey_fails_with_one_line(tmp_path, capsys):
+    with pytest.raises(SystemExit) as stop:
+        main([str(tmp_path), "--json"])
+    assert stop.value.code == 1
+    assert capsys.readouterr() == ("", f"error: {tmp_path}: no images in this folder\n")
