@@ -102,6 +102,9 @@ class Listing:
         """The image that `source`, an annotation of `split`, means by `written`."""
         parts = [part for part in re.split(r"[\\/]", written) if part not in ("", ".", "..")]
         ending = tuple(map(fold, parts))
+        beside = (*map(fold, self.parts(source.parent)), *ending)
+        if len(beside) > 1 and beside in self._by_ending:  # quick when every patient has a 1.png
+            ending = beside
         while ending and ending not in self._by_ending:
             if len(ending) == 2 and ending[0] in self._folders:
                 return None  # patient1/a.png is missing, and patient2/a.png is not it
@@ -118,7 +121,7 @@ class Listing:
             return (
                 path == source.parent.joinpath(*parts),
                 self.split(path.parent) == split,
-                shared_folders(path, source),
+                len(os.path.commonprefix([path.parent.parts, source.parent.parts])),
                 parts[-1] in (path.name, path.stem),
             )
 
@@ -126,10 +129,6 @@ class Listing:
         if fit(best) == fit(second):
             raise InputError(f"{source}: {written!r} could be {best} or {second}")
         return best
-
-
-def shared_folders(a: Path, b: Path) -> int:
-    return len(os.path.commonprefix([a.parent.parts, b.parent.parts]))
 
 
 def some(cases: Sequence[str]) -> str:

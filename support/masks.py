@@ -6,6 +6,8 @@ edges are not values, so such masks are first cut at half brightness. Single pix
 
 import re
 from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +15,7 @@ from PIL import ImageColor
 
 from support.annotations import apply_split_lists
 from support.images import decode, read_header
-from support.listing import Box, Entry, Listing, fold, shared_folders, split_in, words
+from support.listing import Box, Entry, Listing, fold, split_in, words
 from support.samples import InputError
 
 _MAX_RUNS = 1_000_000  # stretches of one value along a row: a photograph has more, a mask far fewer
@@ -65,28 +67,16 @@ def _pairs(listing: Listing) -> dict[Path, list[Path]]:
         if _mask_folder(path, listing) is not None or _MASK_ENDING.search(fold(path.stem))
     ]
     images = sorted(set(listing.images) - set(masks))
-    by_stem, by_number = defaultdict(list), defaultdict(list)
-    for image in images:
-        by_stem[fold(image.stem)].append(image)
-        by_number[_numbers(image.stem)].append(image)
-    by_number.pop((), None)
-
-    def partners(mask: Path, index: dict, key: object) -> list[Path]:
-        split = listing.split(mask.parent)
-        return [p for p in index.get(key, []) if split in (None, listing.split(p.parent))]
-
     stems = {mask: _MASK_ENDING.sub("", fold(mask.stem)) for mask in masks}
-    found = {mask: partners(mask, by_stem, stems[mask]) for mask in masks}
+    found = _namesakes(stems, images, listing, str)
     if not any(found.values()):  # colonoscopy_0002 and mask_0002
-        found = {mask: partners(mask, by_number, _numbers(stems[mask])) for mask in masks}
+        found = _namesakes(stems, images, listing, _numbers)
     pairs = defaultdict(list)
     for mask, candidates in found.items():
-        folders = set(listing.parts(mask.parent))
-        fits = {
-            path: (shared_folders(path, mask), len(folders.intersection(listing.parts(path))))
-            for path in candidates
-        }
-        best = [path for path in candidates if fits[path] == max(fits.values())]
+        folders = set(listing.parts(mask.parent))  # masks/p1/a.png goes with images/p1/a.png
+        fits = [len(folders.intersection(listing.parts(path))) for path in candidates]
+        most = max(fits, default=0)
+        best = [path for path, fit in zip(candidates, fits) if fit == most]
         if len(best) > 1:
             raise InputError(f"{mask}: could be the mask of {best[0]} or of {best[1]}")
         if best:
@@ -95,6 +85,22 @@ def _pairs(listing: Listing) -> dict[Path, list[Path]]:
         listing.warn("masks with no image", [mask for mask in masks if not found[mask]])
         listing.keep_images(images)
     return pairs
+
+
+def _namesakes(
+    stems: dict[Path, str], images: list[Path], listing: Listing, key: Callable[[str], Hashable]
+) -> dict[Path, list[Path]]:
+    """For each mask, the images of its split with its key, under the nearest folder with any."""
+    index = defaultdict(list)
+    for image in images:
+        if name := key(fold(image.stem)):
+            for split, folder in product({None, listing.split(image.parent)}, image.parents):
+                index[name, split, folder].append(image)
+    found = {}
+    for mask, stem in stems.items():
+        name, split = key(stem), listing.split(mask.parent)
+        found[mask] = next(filter(None, (index.get((name, split, f)) for f in mask.parents)), [])
+    return found
 
 
 def _mask_folder(path: Path, listing: Listing) -> int | None:

@@ -7,7 +7,6 @@ A column is chosen when only one fits. Otherwise the error lists them all, and t
 import csv
 import io
 import re
-from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -162,11 +161,7 @@ def table_entries(table: Table, listing: Listing, names: dict[str, str]) -> list
 
 def _parse(path: Path, listing: Listing, image_column: str | None) -> Table:
     text = read_text(path)
-
-    def names_image(cell: str) -> bool:
-        return _is_file_name(cell) or listing.has(cell)
-
-    _, delimiter, start = max(_header(text, d, image_column, names_image) for d in ",;\t|")
+    _, delimiter, start = max(_header(text, d, image_column) for d in ",;\t|")
     reader = _reader(text, delimiter, strict=True)
     rows, line = {}, 1
     try:
@@ -181,7 +176,7 @@ def _parse(path: Path, listing: Listing, image_column: str | None) -> Table:
         raise UnrelatedTable(f"{path}: the table has no rows under a header")
     first = min(rows)
     columns = rows.pop(first)
-    if any(map(names_image, columns)):
+    if any(_is_file_name(name) or listing.has(name) for name in columns):
         raise InputError(f"{path}, line {first}: expected a header, such as image,label")
     width = max(i for i, name in enumerate(columns, 1) if name)
     for line, row in rows.items():
@@ -202,26 +197,19 @@ def _reader(text: str, delimiter: str, strict: bool) -> Any:
     return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
 
 
-def _header(
-    text: str, delimiter: str, image_column: str | None, names_image: Callable[[str], bool]
-) -> tuple[tuple, str, int]:
+def _header(text: str, delimiter: str, image_column: str | None) -> tuple[tuple, str, int]:
     """How well the delimiter fits the first rows, and which of them is then the header."""
     reader = _reader(text[:100_000], delimiter, strict=False)
     rows = [[cell.strip() for cell in row if cell.strip()] for row in islice(reader, 100)]
     wide = [i for i, row in enumerate(rows) if len(row) > 1]
     usual = sorted(len(rows[i]) for i in wide)[len(wide) // 2] if wide else 0
-    data = next((i for i in wide if any(map(names_image, rows[i]))), None)
+    known = {_key(image_column or "image"), "xmin"}
 
-    def fit(i: int) -> tuple[int, bool, bool]:
-        """Known names, then being about as wide as the rows, then lying just above the images."""
-        known = {_key(image_column or "image"), "xmin"}
+    def fit(i: int) -> tuple[int, bool]:
+        """Known names count first. Without any, a title is narrower than the rows under it."""
         keys = map(_key, rows[i])
         count = sum(k in known or any(p.fullmatch(k) for p in (_IMAGE, _ID, _LABEL)) for k in keys)
-        return (
-            count,
-            len(rows[i]) >= usual,
-            i == max((j for j in wide if j < (data or 0)), default=-1),
-        )
+        return count, len(rows[i]) >= usual
 
     if not wide:
         return (0, 0, delimiter == ","), delimiter, 0

@@ -91,6 +91,16 @@ def test_a_mask_folder_for_each_class_paired_by_number(tmp_path):
     assert boxes(tmp_path) == [("cup", *LEFT), ("disc", *RIGHT)]
 
 
+@pytest.mark.parametrize("layout", ["{patient}/{kind}/1.png", "{kind}/{patient}/1.png"])
+def test_a_mask_goes_with_its_own_patients_image(tmp_path, layout):
+    expected = {}
+    for patient, pixels, box in ("p1", mask(1, 0), LEFT), ("p2", mask(0, 1), RIGHT):
+        image, drawn = (layout.format(patient=patient, kind=kind) for kind in ("images", "masks"))
+        put(tmp_path, {image: SIZE, drawn: pixels})
+        expected[image] = [("cyst", *box)]
+    assert contents(read_folder(tmp_path, names={"": "cyst"})) == {"train": expected}
+
+
 @pytest.mark.parametrize(
     "pixels, message",
     [(mask(255, 255)[1:], "is 64 x 47"), (mask(255, 128), "as PNG"), (mask(1, 2), "as PNG")],
