@@ -119,6 +119,9 @@ class Method(nn.Module):
     def similarity(self, query: Tensor) -> Tensor:
         return torch.stack([keys(query) for keys in self.keys], 1)  # [B, N]
 
+    def is_familiar(self, similarity: float) -> bool:
+        return similarity > 0.8
+
     def hooks(self, task: int, query: Tensor) -> Hooks:
         """What goes into the frozen model for these images."""
         return Hooks()

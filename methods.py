@@ -14,13 +14,12 @@ from torch import Tensor, nn
 from baselines import ablations
 from continual import Groups, Pool
 from data import Batch, Prediction, Task, View
-from dpa import PromptAttention
 from glip_mini import Detector
 from ipg import CCPKI, choose_instances, instance_features
 from recursion import Recursion, Trace, rate_loss, with_lora
 from support.cache import Trunk
 from support.options import Options
-from transformer import Attention, Backbone, Block, Hooks, Output
+from transformer import Attention, Backbone, Block, Hooks
 
 SITES = {"v": ["v"], "t": ["t"], "f": ["t2v", "v2t"]}  # --sites -> the attentions it means
 PROJECTION_LR = 3e-3  # for CCPKI's W_k and W_v

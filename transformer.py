@@ -63,7 +63,10 @@ class Attention(nn.Module):
         return self.split(self.q(normed)), self.split(self.k(context)), self.split(self.v(context))
 
     def mix(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
-        heads = F.scaled_dot_product_attention(q, k, v, mask)  # softmax(q kᵀ / √d + mask) v
+        if mask is None and q.is_cpu and v.requires_grad:  # the CPU trains faster on the plain form
+            heads = (q / math.sqrt(q.shape[-1]) @ k.mT).softmax(-1) @ v
+        else:
+            heads = F.scaled_dot_product_attention(q, k, v, mask)  # the same, fused
         return self.out(heads.transpose(1, 2).flatten(2))  # [B, queries, D]
 
     def split(self, x: Tensor) -> Tensor:

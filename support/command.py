@@ -8,6 +8,10 @@ from contextlib import contextmanager
 from support.samples import InputError
 
 
+def warn(message: str) -> None:
+    print(f"warning: {message}", file=sys.stderr)
+
+
 @contextmanager
 def one_line_errors() -> Iterator[None]:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a console may lack the letters of a class name

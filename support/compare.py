@@ -18,6 +18,7 @@ from support import plots, report, runs, scoring, store
 from support.cache import Trunk
 from support.catalogue import find_method
 from support.options import Options, flag, in_scope, parse
+from support.outputs import as_text
 from support.samples import InputError, Kind
 from support.store import Record
 
@@ -103,11 +104,6 @@ def _spread(values: list[float | None]) -> tuple[float | None, float | None]:
 
 def _cell(mean: float | None, deviation: float | None) -> str:
     return report.number(mean) + ("" if deviation is None else f" ± {deviation:.2f}")
-
-
-def as_text(cell: str) -> str:
-    """Spreadsheets would run a cell that starts like a formula."""
-    return "'" + cell if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
 
 
 def _save(folder: Path, results: dict[str, list[Record]]) -> str:

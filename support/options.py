@@ -158,7 +158,7 @@ class Options:
 
 
 DEFAULTS: dict[str, dict[str, Any]] = {
-    "detection": {"method": "idpa", "size": 512, "layers": 3, "tune_blocks": 3, "keys": 4,
+    "detection": {"method": "idpa", "size": 384, "layers": 3, "tune_blocks": 3, "keys": 4,
                   "epochs": 3.5, "batch": 1, "views_per_image": 4, "min_views": 12,
                   "max_views": 100, "zoom": 1.57},
     "classification": {"method": "tore", "size": 224, "layers": 2, "tune_blocks": 2, "keys": 8,

@@ -2,7 +2,6 @@
 replacing and removing. The learning itself is continual.py."""
 
 import json
-import sys
 import time
 from collections.abc import Callable
 from dataclasses import asdict
@@ -10,14 +9,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 import metrics
 from continual import Answer, Method, Pool, answer, examine, learn
-from data import Task, View
+from data import Task
 from support import benchmarks, report, scoring, store
 from support.cache import Trunk
 from support.catalogue import find_method
+from support.command import warn
 from support.folders import parse_names
 from support.options import DEFAULTS, Options, completed, flag, in_scope
 from support.samples import InputError, Kind
@@ -30,10 +29,6 @@ MakeTrunk = Callable[[Kind, Options, int], Trunk]
 
 def new_trunk(kind: Kind, options: Options, top: int) -> Trunk:
     return Trunk(load_backbone(kind, options, top), options.cache_mb)
-
-
-def warn(message: str) -> None:
-    print(f"warning: {message}", file=sys.stderr)
 
 
 def run(
@@ -67,16 +62,13 @@ def run(
 
 
 def with_stored_settings(given: dict[str, Any], record: Record, folder: Path) -> dict[str, Any]:
-    stored = {
-        name: record["settings"][name] for name in in_scope("run") if name in record["settings"]
-    }
-    for name, value in stored.items():
-        if given.get(name, value) != value:
+    stored = store.settings(record)
+    for name in in_scope("run"):
+        if name in given and name in stored and given[name] != stored[name]:
             raise InputError(
-                f"{flag(name)} {given[name]} conflicts with {folder}, which has {value}"
+                f"{flag(name)} {given[name]} conflicts with {folder}, which has {stored[name]}"
             )
-    weights = record["settings"]["weights"]
-    return ({"weights": weights} if weights and Path(weights).is_dir() else {}) | given | stored
+    return stored | given
 
 
 def load_tasks(options: Options, record: Record | None) -> list[Task]:

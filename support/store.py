@@ -9,7 +9,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import filelock
 from safetensors import SafetensorError, safe_open
@@ -18,10 +18,11 @@ from torch import Tensor
 
 from continual import Method
 from data import Task
+from support.options import in_scope
 from support.samples import InputError
 
 FORMAT_VERSION = 1
-POOL, RESULTS, LOCK, PARTIAL = "pool.safetensors", "results.json", ".lock", ".partial"
+POOL, RESULTS, LOCK = "pool.safetensors", "results.json", ".lock"
 FIGURES = ["matrix.png", "curve.png", "routing.png", "f1.png", "examples.png", "depth.png"]
 _TASK_FIELDS = ["name", "kind", "source", "classes", "names", "multilabel", "origin"]
 Record = dict[str, Any]
@@ -46,19 +47,26 @@ def is_used(folder: Path) -> bool:
     return folder.is_dir() and any(not path.name.startswith(".") for path in folder.iterdir())
 
 
-def write(path: Path, data: bytes) -> None:
-    """Whatever happens, the path holds either its old content or the new."""
-    partial = path.with_name(PARTIAL)
+@contextmanager
+def replacing(path: Path, **how: Any) -> Iterator[IO]:
+    """Open a file such that, whatever happens, the path holds its old content or all the new."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
     try:
-        with open(partial, "wb") as file:
-            file.write(data)
+        with open(partial, **how) as file:
+            yield file
             file.flush()
             os.fsync(file.fileno())
         os.replace(partial, path)
     except OSError as error:
-        raise InputError(f"{path}: cannot write ({error.strerror}); it is as it was") from error
+        raise InputError(f"{path}: not written, and left as it was ({error})") from error
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write(path: Path, data: bytes) -> None:
+    with replacing(path, mode="wb") as file:
+        file.write(data)
 
 
 def learned(method: Method) -> dict[str, Tensor]:
@@ -92,6 +100,13 @@ def read_record(folder: Path) -> Record:
         return json.loads(header["record"])
     except (SafetensorError, KeyError, TypeError, ValueError) as error:
         raise InputError(f"{path}: truncated or damaged ({error})") from error
+
+
+def settings(record: Record) -> Record:
+    """The options that are fixed for this run, and its --weights if they are still there."""
+    stored, weights = record["settings"], record["settings"]["weights"]
+    fixed = {name: stored[name] for name in in_scope("run") if name in stored}
+    return fixed | ({"weights": weights} if weights and Path(weights).is_dir() else {})
 
 
 def load_pool(folder: Path, method: Method, record: Record) -> None:

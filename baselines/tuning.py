@@ -1,0 +1,57 @@
+"""`sequential`: plain fine-tuning, task after task. It is what forgetting looks like, and the base
+of every method that trains the model's own weights.
+
+The frozen backbone is never touched. θ, a trainable copy of its top blocks and heads, stands in
+for them on each call, so the cached trunk serves these methods too.
+"""
+
+from collections.abc import Mapping
+
+from torch import Tensor, nn
+from torch.func import functional_call
+
+from continual import Groups, Method
+from data import Batch, View
+from support.cache import Trunk
+from support.options import Options
+from transformer import Backbone, Hooks, Output
+
+
+def tunable_copy(model: Backbone) -> nn.ParameterDict:
+    """θ in fp32. A parameter's key cannot hold a dot, so it has slashes."""
+    depths = range(model.cut, model.vit.shape.depth)
+    tuned = [f"vit.blocks.{i}." for i in depths] + ["vit.last_norm.", *model.heads]
+    tuned += [f"x_attn.{way}_{i}." for way in ("t2v", "v2t") for i in depths]
+    return nn.ParameterDict(
+        {
+            name.replace(".", "/"): p.detach().float().clone()
+            for name, p in model.named_parameters()
+            if name.startswith(tuple(tuned))
+        }
+    )
+
+
+def run_with(
+    theta: nn.ParameterDict | Mapping[str, Tensor], model: Backbone, batch: Batch, classes: Tensor
+) -> Output:
+    weights = {name.replace("/", "."): p for name, p in theta.items()}
+    return functional_call(model, weights, (batch.features, classes, Hooks()), tie_weights=False)
+
+
+class Sequential(Method):
+    lr = {"detection": 1e-4, "classification": 1e-4}
+    paper_lr = 1e-4
+
+    def __init__(self, model: Backbone, options: Options) -> None:
+        super().__init__(model, options)
+        self.theta = tunable_copy(model)
+
+    @classmethod
+    def top_blocks(cls, options: Options) -> int:
+        return options.tune_blocks
+
+    def begin(self, views: list[View], trunk: Trunk) -> Groups:
+        return [{"params": self.theta.values()}]
+
+    def forward(self, batch: Batch, task: int) -> Output:
+        return run_with(self.theta, self.model, batch, self.classes(task))
