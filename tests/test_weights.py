@@ -1,0 +1,232 @@
+"""Our models against transformers': on small random weights, and with --pretrained on the real."""
+
+import json
+import random
+import shutil
+
+import pytest
+import torch
+import transformers
+from tokenizers.pre_tokenizers import ByteLevel
+from torchvision.ops import box_convert
+from transformers.image_utils import (
+    IMAGENET_DEFAULT_MEAN,
+    IMAGENET_DEFAULT_STD,
+    OPENAI_CLIP_MEAN,
+    OPENAI_CLIP_STD,
+)
+
+from methods import PromptExpert
+from support import weights
+from support.options import Options
+from support.samples import InputError
+from transformer import Hooks
+
+NAMES = ["polyp", "Red Blood Cell", "lésion!"]
+SPELLINGS = [
+    *NAMES,
+    "WBC",
+    "CPM-17",
+    "!",
+    "a!b !! c",
+    "le\u0301sion",  # a combining accent
+    "Ödem/ÉTÉ",
+    "it's 3.5mm",
+    "  two\tspaces\n",
+    "肺结节",
+    "узел",
+    "",
+]
+
+
+@pytest.fixture(autouse=True)
+def no_gradients():
+    with torch.no_grad():
+        yield
+
+
+def shaken(model):
+    """Fresh norms, biases and LayerScales are 0 or 1, which would hide a wrong mapping."""
+    for name, p in model.named_parameters():
+        scales = p.ndim == 1 and ("weight" in name or "lambda" in name)
+        p.data = scales + torch.randn_like(p) * (0.3 if p.ndim <= 1 else p[0].numel() ** -0.5)
+    return model
+
+
+@pytest.fixture(scope="module")
+def small_owlvit(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("owlvit")
+    letters = sorted(ByteLevel.alphabet())  # "!" comes first, as in OWL-ViT
+    merges = ["p o", "l y", "po ly", "poly p</w>", "e d</w>", "l l</w>", "o o"]
+    words = [*letters, *(c + "</w>" for c in letters), *(m.replace(" ", "") for m in merges)]
+    words += ["<|startoftext|>", "<|endoftext|>"]
+    (folder / "vocab.json").write_text(json.dumps({word: i for i, word in enumerate(words)}))
+    (folder / "merges.txt").write_text("\n".join(["#version: 0.2", *merges, ""]))
+    text = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    text |= {"vocab_size": len(words), "bos_token_id": 519, "eos_token_id": 520}
+    vision = {"hidden_size": 24, "num_hidden_layers": 4, "num_attention_heads": 3}
+    config = transformers.OwlViTConfig(
+        text_config=text | {"intermediate_size": 40},
+        vision_config=vision | {"intermediate_size": 56, "image_size": 64, "patch_size": 16},
+        projection_dim=16,
+    )
+    torch.manual_seed(0)
+    shaken(transformers.OwlViTForObjectDetection(config)).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def small_dinov2(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dinov2")
+    config = transformers.Dinov2Config(
+        hidden_size=24, num_hidden_layers=4, num_attention_heads=3, mlp_ratio=2, image_size=70
+    )
+    torch.manual_seed(0)
+    shaken(transformers.Dinov2Model(config)).save_pretrained(folder)
+    return folder
+
+
+def load(kind, folder, size, top=2):
+    options = Options(weights=str(folder), size=size, device="cpu", precision="fp32")
+    return weights.load_backbone(kind, options, top)
+
+
+def pictures(count, side, mean, std):
+    """Blotches under noise, as bytes and as transformers takes them."""
+    torch.manual_seed(side)
+    blotches = torch.nn.functional.interpolate(torch.rand(count, 3, 7, 7), side, mode="bilinear")
+    images = (235 * blotches + 20 * torch.rand(count, 3, side, side)).byte()
+    mean, std = torch.tensor([mean, std])[:, :, None, None]
+    return images, (images / 255 - mean) / std
+
+
+def their_tokenizer(folder):
+    return transformers.CLIPTokenizer.from_pretrained(folder, pad_token="!")
+
+
+def assert_close(ours, theirs, tolerance):
+    print(f"largest difference {(ours - theirs).abs().max():.1e}")
+    torch.testing.assert_close(ours, theirs, atol=tolerance, rtol=0)
+
+
+def check_detector(folder, side, count, tolerance):
+    images, pixels = pictures(count, side, OPENAI_CLIP_MEAN, OPENAI_CLIP_STD)
+    text = their_tokenizer(folder)(NAMES * count, padding=True, return_tensors="pt")
+    theirs = transformers.OwlViTForObjectDetection.from_pretrained(folder).eval()(
+        **text, pixel_values=pixels, interpolate_pos_encoding=True
+    )
+    model = load("detection", folder, side)
+    f_v, _ = model.trunk(images)
+    experts = [PromptExpert(model, Options(layers=2, sites=sites)) for sites in ("f", "vtf")]
+    runs = [(model.new_classes()(NAMES), Hooks())]
+    runs += [(model.encode(NAMES, expert), expert) for expert in experts]
+    for f_t, hooks in runs:
+        ours = model(f_v, f_t, hooks)
+        assert_close(ours.logits, theirs.logits, tolerance)
+        assert_close(box_convert(ours.boxes, "xyxy", "cxcywh"), theirs.pred_boxes, tolerance)
+
+
+def check_classifier(folder, side, tolerance):
+    images, pixels = pictures(2, side, IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD)
+    theirs = transformers.Dinov2Model.from_pretrained(folder).eval()(pixels).last_hidden_state
+    model = load("classification", folder, side)
+    features, _ = model.trunk(images)
+    summary = torch.cat([theirs[:, 0], theirs[:, 1:].mean(1)], -1)
+    assert_close(model.summary(features, Hooks()), summary, tolerance)
+    for block in model.top:
+        features = block(features)
+    assert_close(model.vit.last_norm(features), theirs, tolerance)
+
+
+def check_token_ids(folder):
+    rng, alphabet = random.Random(0), "abcdelopyRBCÉéüßñİ017 !'-_./()µ²肺ж😀\u00a0\u0301"
+    drawn = ["".join(rng.choices(alphabet, k=rng.randint(1, 20))) for _ in range(500)]
+    ours, theirs = weights.clip_tokenizer(folder, 100), their_tokenizer(folder)
+    for name in SPELLINGS + drawn:
+        assert ours(name) == theirs(name).input_ids, name
+
+
+def check_name_limit(folder):
+    classes = load("detection", folder, 64).new_classes()
+    assert classes(["a " * 14]).isfinite().all()
+    with pytest.raises(InputError, match="takes 15 tokens.* limit is 14"):
+        classes(["a " * 15])
+
+
+@pytest.mark.parametrize("side", [64, 48, 112])
+def test_detector_equals_owlvit_also_under_an_untrained_expert(small_owlvit, side):
+    check_detector(small_owlvit, side, 2, 1e-4)
+
+
+@pytest.mark.parametrize("side", [70, 42, 98])
+def test_classifier_equals_dinov2(small_dinov2, side):
+    check_classifier(small_dinov2, side, 1e-4)
+
+
+def test_token_ids_equal_clips(small_owlvit):
+    check_token_ids(small_owlvit)
+
+
+def test_a_long_name_is_an_error_that_states_the_limit(small_owlvit):
+    check_name_limit(small_owlvit)
+
+
+def test_the_backbone_is_frozen_and_named_by_its_weights(small_owlvit, small_dinov2):
+    detector = load("detection", small_owlvit, 64)
+    classifier = load("classification", small_dinov2, 70)
+    assert not any(p.requires_grad for p in [*detector.parameters(), *classifier.parameters()])
+    assert load("detection", small_owlvit, 32, 1).identity == detector.identity
+    assert detector.identity != classifier.identity
+
+
+def test_bf16_stays_near_fp32(small_owlvit):
+    images, _ = pictures(2, 64, OPENAI_CLIP_MEAN, OPENAI_CLIP_STD)
+    outputs = []
+    for precision in ("fp32", "bf16"):
+        model = weights.freeze(load("detection", small_owlvit, 64), torch.device("cpu"), precision)
+        expert = PromptExpert(model, Options(layers=2))
+        outputs.append(model(model.trunk(images)[0], model.new_classes()(NAMES), expert))
+    for exact, rounded in zip(*outputs):
+        assert rounded.dtype == torch.float32
+        assert 0 < (exact - rounded).abs().mean() < 0.02
+
+
+def test_options_that_do_not_fit_the_weights_are_errors(small_owlvit):
+    with pytest.raises(InputError, match="needs dinov2 weights"):
+        load("classification", small_owlvit, 64)
+    with pytest.raises(InputError, match="multiple of the patch size, 16"):
+        load("detection", small_owlvit, 70)
+    with pytest.raises(InputError, match="has 4 blocks"):
+        load("detection", small_owlvit, 64, top=5)
+
+
+@pytest.mark.parametrize("name", ["config.json", "vocab.json", "model.safetensors"])
+def test_a_damaged_or_missing_file_is_one_line(small_owlvit, tmp_path, name):
+    folder = shutil.copytree(small_owlvit, tmp_path / "copy")
+    (folder / name).write_bytes((folder / name).read_bytes()[:200])
+    with pytest.raises(InputError, match=r"\A.*copy: cannot read.*\Z"):
+        load("detection", folder, 64)
+    (folder / name).unlink()
+    with pytest.raises(InputError, match=f"{name}: no such file"):
+        load("detection", folder, 64)
+
+
+@pytest.mark.pretrained
+@pytest.mark.parametrize("side", [768, 384])
+def test_real_detector_equals_owlvit_also_under_an_untrained_expert(side):
+    check_detector(weights.download("detection"), side, 1, 1e-3)
+
+
+@pytest.mark.pretrained
+def test_real_classifier_equals_dinov2():
+    check_classifier(weights.download("classification"), 224, 1e-3)
+
+
+@pytest.mark.pretrained
+def test_real_token_ids_equal_owlvits():
+    check_token_ids(weights.download("detection"))
+
+
+@pytest.mark.pretrained
+def test_real_name_limit():
+    check_name_limit(weights.download("detection"))
