@@ -47,13 +47,16 @@ class Keys(nn.Module):
     """A few unit vectors that stand for one task's images."""
 
     vectors: Tensor
+    variance: Tensor
 
     def __init__(self) -> None:
         super().__init__()
         self.register_buffer("vectors", torch.zeros(0, 0))  # [keys, D]
+        self.register_buffer("variance", torch.zeros(0))  # [D], of the task's queries
 
     def fit(self, queries: Tensor, count: int) -> None:
         self.vectors = F.normalize(k_means(queries, count), dim=-1)
+        self.variance = queries.var(0, correction=0)
 
     def forward(self, query: Tensor) -> Tensor:
         """The cosine of each unit query [B, D] to its nearest key: [B]."""
@@ -121,6 +124,11 @@ class Method(nn.Module):
 
     def is_familiar(self, similarity: float) -> bool:
         return similarity > 0.8
+
+    def crowded(self) -> list[str]:
+        """The earlier tasks whose images the newest may take."""
+        closest = self.similarity(self.keys[-1].get_buffer("vectors")).amax(0).tolist()
+        return [task.name for task, cosine in zip(self.tasks[:-1], closest) if cosine > 0.97]
 
     def hooks(self, task: int, query: Tensor) -> Hooks:
         """What goes into the frozen model for these images."""

@@ -1,7 +1,7 @@
 """Build a frozen backbone and load public weights into it.
 
 Two constants are folded into the weights here, so that one block serves both models: DINOv2's
-LayerScale, and the 1.702 that makes OWL-ViT's QuickGELU a SiLU: x σ(1.702 x) = SiLU(1.702 x) / 1.702.
+LayerScale, and the c = 1.702 that makes OWL-ViT's QuickGELU a SiLU: x σ(c x) = SiLU(c x) / c.
 """
 
 import hashlib
@@ -161,7 +161,8 @@ def _owlvit(folder: Path, config: dict, source: State, top: int) -> tuple[Backbo
     for ours, theirs, tower in (("vit", v, vision), ("text", t, text)):
         for i in range(tower["num_hidden_layers"]):
             layer = f"{theirs}.encoder.layers.{i}"
-            state |= _block(source, f"{ours}.blocks.{i}", layer, names, [1, 1.702, 1 / 1.702])
+            state |= _block(source, f"{ours}.blocks.{i}", layer, names, [1, 1.702, 1])
+            state[f"{ours}.blocks.{i}.down.weight"] /= 1.702  # but not its bias
     patch, (vocabulary, _), length = (
         patches.shape[-1],
         state["text.embed"].shape,
