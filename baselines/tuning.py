@@ -38,6 +38,13 @@ def run_with(
     return functional_call(model, weights, (batch.features, classes, Hooks()), tie_weights=False)
 
 
+def fill_cache(views: list[View], trunk: Trunk) -> None:
+    """Views that first met the trunk in a training batch would be rounded by their neighbours,
+    and a resumed run, with its empty cache, would differ from an unbroken one."""
+    for _ in trunk.batches(views):
+        pass
+
+
 class Sequential(Method):
     lr = {"detection": 1e-4, "classification": 1e-4}
     paper_lr = 1e-4

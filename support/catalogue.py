@@ -1,6 +1,20 @@
 """Every method by its name. To add one, write its class and add a line here."""
 
+from baselines.coda import CODA
+from baselines.diki import DIKI
+from baselines.dualprompt import DualPrompt
+from baselines.er import ER
+from baselines.ewc import EWC
+from baselines.joint import Joint
+from baselines.l2p import L2P
+from baselines.lwf import LwF
+from baselines.norga import NoRGa
 from baselines.references import Gates, Linear, LoRAOnly, Naive, ZeroShot
+from baselines.s_prompts import SPrompts
+from baselines.single import Single
+from baselines.tuning import Sequential
+from baselines.wise_ft import WiseFT
+from baselines.zira import ZiRa
 from continual import Method
 from methods import IDPA, ToRe
 from plus import IDPAPlus
@@ -15,6 +29,20 @@ METHODS: dict[str, type[Method]] = {
     "gates": Gates,
     "linear": Linear,
     "lora": LoRAOnly,
+    "single": Single,
+    "joint": Joint,
+    "sequential": Sequential,
+    "wise-ft": WiseFT,
+    "er": ER,
+    "ewc": EWC,
+    "lwf": LwF,
+    "zira": ZiRa,
+    "l2p": L2P,
+    "dualprompt": DualPrompt,
+    "s-prompts": SPrompts,
+    "coda": CODA,
+    "diki": DIKI,
+    "norga": NoRGa,
 }
 
 
