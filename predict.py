@@ -8,19 +8,16 @@ From Python:
     rows = Predictor("runs/clinic")("scan.png")  # dicts of file, task, label, score, box
 """
 
-import sys
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from continual import Answer, answer
-from support import plots, report, scoring, store
+from support import plots, report, runs, scoring, store
 from support.cache import Trunk
-from support.catalogue import find_method
 from support.command import one_line_errors, warn
 from support.images import find_images, open_image
-from support.options import SHARE, Options, Parser
+from support.options import SHARE, Parser
 from support.outputs import free_name, row_writer
 from support.samples import InputError, Sample
 from support.weights import load_backbone
@@ -38,13 +35,14 @@ class Predictor:
         weights: str | None = None,
     ) -> None:
         record = store.read_record(Path(run))
-        options = Options(**store.settings(record) | ({"weights": weights} if weights else {}))
-        options = replace(options, device=device, precision=precision)
-        method_class = find_method(options.method)
+        given = store.settings(record) | {"device": device, "precision": precision}
+        given |= {"weights": weights} if weights else {}
+        method_class, options = runs.configure(given, record["kind"])
         model = load_backbone(record["kind"], options, method_class.top_blocks(options))
         self._method = method_class(model, options)
         store.load_pool(Path(run), self._method, record)
         self.tasks = [task.name for task in self._method.tasks]
+        self.source = self._method.tasks[0].source  # "real" or "phantom"
 
     def __call__(
         self,
@@ -58,7 +56,7 @@ class Predictor:
         image = open_image(Path(file))
         sample = Sample(str(file), "", lambda: image, image.size, ())
         trunk, rows = Trunk(self._method.model), []
-        for route in self._routes(task):
+        for route in self.routes(task):
             (found,) = answer(self._method, [sample], trunk, route)
             if route is None and not self._method.is_familiar(found.similarity):
                 warn(f"{file} resembles no learned task; its results are likely to be wrong")
@@ -72,7 +70,8 @@ class Predictor:
             plots.detections(free_name(Path(draw), file), image, marks, self._note())
         return rows
 
-    def _routes(self, task: str | None) -> list[int | None]:
+    def routes(self, task: str | None) -> list[int | None]:
+        """The experts that `task` asks for. None leaves the choice to the router."""
         if task in self.tasks:
             return [self.tasks.index(task)]
         if task == "all":
@@ -111,11 +110,11 @@ class Predictor:
             plots.depth(path, [(title, sample.load(), *maps)], self._note())
 
     def _note(self) -> str:
-        return f"trained on {self._method.tasks[0].source} data; not a medical device"
+        return f"trained on {self.source} data; not a medical device"
 
 
 def _parser() -> Parser:
-    parser = Parser(description="Run a trained pool on new images.")
+    parser = Parser(description="Run a trained pool on new images.", allow_abbrev=False)
     add = parser.add_argument
     add("run", help="a folder that train.py wrote")
     add("images", nargs="+", type=Path, help="image files, or folders of them")
@@ -130,25 +129,27 @@ def _parser() -> Parser:
     return parser
 
 
-def _files(paths: list[Path], skip: Path | None) -> Iterator[Path]:
-    """Our own drawings may land inside a folder that is being read."""
-    for file in (file for path in paths for file in find_images(path)):
-        if skip is None or skip.resolve() not in file.resolve().parents:
-            yield file
+def _files(paths: list[Path], draw: Path | None) -> Iterator[Path]:
+    """A folder of drawings inside a folder that is being read is passed over."""
+    for path in paths:
+        skip = draw.resolve() if draw and path.resolve() in draw.resolve().parents else None
+        yield from (file for file in find_images(path) if skip not in file.resolve().parents)
 
 
 def main(argv: list[str] | None = None) -> None:
     with one_line_errors():
         args = _parser().parse_args(argv)
+        if args.json and args.csv and args.json.resolve() == args.csv.resolve():
+            raise InputError(f"{args.json}: --json and --csv need a file each")
         for path in args.images:
-            if not path.exists():
-                raise InputError(f"{path}: no such file or folder")
             if next(_files([path], args.draw), None) is None:
-                raise InputError(f"{path}: no images here, outside the --draw folder")
+                raise InputError(f"{path}: no images in this folder")
         predictor = Predictor(
             args.run, device=args.device, precision=args.precision, weights=args.weights
         )
-        predictor._routes(args.task)
+        predictor.routes(args.task)  # a wrong name is one error, not one per image
+        if predictor.source == "phantom":
+            warn(f"{args.run} was trained on drawn phantoms, not on real images")
         skipped = 0
         with row_writer(args.json, args.csv) as write:
             for file in _files(args.images, args.draw):
@@ -163,7 +164,7 @@ def main(argv: list[str] | None = None) -> None:
                 more = f", and {len(rows) - 3} more" if len(rows) > 3 else ""
                 print(f"{file}  {', '.join(best) or 'nothing found'}{more}")
         if skipped:
-            sys.exit(f"error: {skipped} unreadable image{'s' * (skipped > 1)} skipped")
+            raise InputError(f"{skipped} unreadable image{'s' * (skipped > 1)} skipped")
 
 
 if __name__ == "__main__":

@@ -9,7 +9,6 @@ This file parses, calls and prints. The options are in support/options.py, the m
 support/catalogue.py, and the loop in continual.py.
 """
 
-import sys
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -25,24 +24,30 @@ from support.samples import InputError
 
 def train(argv: list[str] | None = None) -> None:
     given = parse(argv, epilog=f"methods: {', '.join(METHODS)}")
-    entries = list(dict.fromkeys(entry.strip() for entry in given.pop("method", "").split(",")))
-    seeds = parse_seeds(given.pop("seed", ""))
-    given.setdefault("out", str(default_folder(given)))
+    entries = [entry.strip() for entry in given.pop("method", "").split(",") if entry.strip()]
+    entries, seeds = list(dict.fromkeys(entries)), parse_seeds(given.pop("seed", ""))
+    comparing = len(entries) > 1 or len(seeds) > 1
+    folder = Path(given.get("out") or default_folder(given, comparing)).expanduser()
+    given["out"], before = str(folder), pool_stamp(folder)
     try:
-        if len(entries) > 1 or len(seeds) > 1:
-            table = compare(given, entries, seeds or [0])
+        if comparing:
+            table = compare(given, entries or [""], seeds or [0])
         else:
-            given |= entry_options(entries[0]) if entries[0] else {}
+            given |= entry_options(entries[0]) if entries else {}
             table = report.closing_table(runs.run(given | ({"seed": seeds[0]} if seeds else {})))
     except KeyboardInterrupt:
-        again = f"--out {given['out']} --resume" + " in place of --overwrite" * (
-            "overwrite" in given
-        )
-        print(
-            f"\nStopped. Finished tasks are kept: repeat the command with {again}", file=sys.stderr
-        )
-        sys.exit(130)
-    print(f"\n{table}\nSaved in {given['out']}")
+        advice = f'Finished tasks are kept: repeat the command with --out "{folder}" --resume'
+        if given.get("overwrite"):
+            advice += " in place of --overwrite"
+            if before and before == pool_stamp(folder):  # --resume would go on with the old run
+                advice = f"{folder} still holds the old run: repeat the command as it is"
+        raise KeyboardInterrupt(advice) from None
+    print(f"\n{table}\nSaved in {folder}")
+
+
+def pool_stamp(folder: Path) -> int | None:
+    pool = folder / store.POOL
+    return pool.stat().st_mtime_ns if pool.is_file() else None
 
 
 def parse_seeds(text: str) -> list[int]:
@@ -52,13 +57,15 @@ def parse_seeds(text: str) -> list[int]:
     return list(dict.fromkeys(map(int, seeds)))
 
 
-def default_folder(given: dict[str, Any]) -> Path:
+def default_folder(given: dict[str, Any], comparing: bool) -> Path:
     """The first free one of runs/NAME, runs/NAME-2, ...; to resume, the last one used."""
     name = given.get("tasks", "").lower()
     last = first = Path("runs", name if name in BENCHMARKS else "run")
+    if comparing:  # always the same one, so that finished runs are found
+        return first.with_name(f"{first.name}-comparison")
     for n in count(1):
         folder = first.with_name(f"{first.name}-{n}") if n > 1 else first
-        if not store.is_used(folder):
+        if not folder.exists():
             break
         last = folder
     return last if given.get("resume") or given.get("overwrite") else folder

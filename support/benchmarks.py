@@ -1,6 +1,7 @@
 """From `--tasks` to tasks: the benchmarks, their orders, and where each task's data lies."""
 
 import hashlib
+import os
 import random
 from collections.abc import Sequence
 from dataclasses import replace
@@ -64,7 +65,7 @@ def in_order(benchmark: str, names: list[str], seed: int) -> list[str]:
 
 def locate(options: Options) -> list[Place]:
     """Where each task should lie. A folder may be missing: a run may know that task already."""
-    data = Path(options.data) if options.data else None
+    data = Path(options.data).expanduser() if options.data else None
     if data and not data.is_dir():
         raise InputError(f"{data}: no such folder (--data)")
     benchmark = options.tasks.lower()
@@ -78,8 +79,9 @@ def locate(options: Options) -> list[Place]:
             Place(name, _child(data, name)) if data else Place(name, None, prefix + name)
             for name in in_order(benchmark, names, options.seed)
         ]
-    items = [options.tasks] if Path(options.tasks).is_dir() else options.tasks.split(",")
-    places = [_place(item.strip(), data) for item in items if options.tasks and item.strip()]
+    items = [options.tasks] if os.path.isdir(options.tasks) else options.tasks.split(",")
+    # A shell expands only the first ~ of a list.
+    places = [_place(os.path.expanduser(item.strip()), data) for item in items if item.strip()]
     for i, place in enumerate(places):
         if place.name in [earlier.name for earlier in places[:i]]:
             raise InputError(f"--tasks has two tasks named {place.name!r}; rename one folder")
@@ -88,15 +90,22 @@ def locate(options: Options) -> list[Place]:
 
 def _place(item: str, data: Path | None) -> Place:
     path, ours = Path(item), _OUR_NAME.get(item.lower())
-    if data and (_child(data, item).exists() or not path.is_dir()):
-        return Place(ours or path.name, _child(data, item))
+    if data and (_child(data, item).exists() or not path.exists()):
+        path = _child(data, item)
+        return Place(ours or _name(path), path)
     if not path.is_dir():
         if ours:
             return Place(ours, None, ours)
         for benchmark, domains in _DOMAINS.items():
             if item in domains:
                 return Place(item, None, f"{benchmark}/{item}")
-    return Place(path.absolute().name if path.name not in ("", "..") else path.resolve().name, path)
+    return Place(_name(path), path)
+
+
+def _name(path: Path) -> str:
+    """A folder's name, or a table's without its extension."""
+    path = Path(os.path.abspath(path))
+    return path.stem if path.suffix.lower() in (".csv", ".tsv") else path.name
 
 
 def _child(data: Path, name: str) -> Path:
@@ -114,8 +123,9 @@ def _canonical(name: str) -> str:
 def _read(place: Place, options: Options) -> Dataset:
     if place.folder is None:
         return phantom(place.phantom)
-    if not place.folder.is_dir():
-        choices = "" if options.data else f", nor a benchmark ({', '.join(BENCHMARKS)})"
+    if not place.folder.exists():
+        known = options.tasks.lower() in BENCHMARKS
+        choices = "" if known else f", nor a benchmark ({', '.join(BENCHMARKS)})"
         raise InputError(f"{place.folder}: no such folder{choices}")
     return read_folder(
         place.folder,
@@ -168,7 +178,7 @@ def find_test_images(task: Task) -> list[Sample]:
     place = Place(task.name, origin["folder"] and Path(origin["folder"]), origin["phantom"])
     try:
         dataset = _read(place, Options(**origin["options"]))
-    except InputError:
+    except (InputError, OSError):
         return []
     samples = [sample for split in dataset.splits.values() for sample in split]
     present = dict(zip(_fingerprints(samples, dataset.classes), samples))

@@ -1,11 +1,14 @@
 """The trunk's features, computed once per view.
 
 They stay in memory up to a cap. The rest go to a temporary file that has no name, which the
-system removes when the process ends, however it ends. If that disk is full they are recomputed.
+system removes when the process ends, however it ends. If that disk is nearly full they are
+recomputed, so that the cache never takes the room that the run needs to save itself.
 """
 
+import shutil
 import tempfile
 import time
+import weakref
 from collections.abc import Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -17,6 +20,8 @@ from torch import Tensor
 
 from data import Batch, View
 from transformer import Backbone
+
+SPARE_DISK = 2**30  # bytes that are left free
 
 
 def _pixels(view: View) -> Tensor:
@@ -81,7 +86,11 @@ class Trunk:
             self._memory[key], self.room = rows.clone(), self.room - rows.nbytes
             return
         with suppress(OSError):
-            self._file = self._file or tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+            if shutil.disk_usage(tempfile.gettempdir()).free < SPARE_DISK:
+                return
+            if self._file is None:
+                self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+                weakref.finalize(self, self._file.close)
             offset = self._file.seek(0, 2)
             if self._file.write(rows.cpu().numpy().tobytes()) == rows.nbytes:
                 self._on_disk[key] = offset, rows.shape

@@ -21,3 +21,6 @@ def one_line_errors() -> Iterator[None]:
     except (InputError, OSError) as error:
         print("error:", " ".join(str(error).splitlines()), file=sys.stderr)
         sys.exit(1)
+    except KeyboardInterrupt as stop:
+        print(f"\nStopped. {stop}".rstrip(), file=sys.stderr)
+        sys.exit(130)

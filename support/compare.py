@@ -7,13 +7,14 @@ skipped, an interrupted one resumes, and a change to any of the three starts a n
 import csv
 import hashlib
 import io
-import json
 import re
 import statistics
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 import metrics
+from data import Task
 from support import plots, report, runs, scoring, store
 from support.cache import Trunk
 from support.catalogue import find_method
@@ -29,7 +30,7 @@ _CORE = (
 
 
 def entry_options(entry: str) -> dict[str, Any]:
-    """ "idpa:ipg=off:lr=0.03" -> its options."""
+    """The options of an entry such as idpa:ipg=off:lr=0.03."""
     name, *changes = entry.split(":")
     find_method(name)
     options = parse(
@@ -48,16 +49,17 @@ def code_hash() -> str:
 
 def compare(given: dict[str, Any], entries: list[str], seeds: list[int]) -> str:
     """Run every entry with every seed, save the table and figures, and return the table."""
-    folder = Path(given["out"])
-    if (folder / store.POOL).exists() or "replace" in given or "remove" in given:
+    folder, asked = Path(given["out"]), Options(**given)
+    runs.check_flags(asked)
+    if (folder / store.POOL).exists() or asked.replace or asked.remove:
         raise InputError(f"{folder}: a comparison needs a folder of its own, and changes no run")
-    changes = {entry: entry_options(entry) for entry in entries if entry}
-    if len({options["method"] for options in changes.values()}) > 1:
-        given = {"vocabulary": "seen"} | given  # those that share weights have no other choice
+    ours = asked.resume or asked.overwrite or any(folder.glob("*-seed*-????????"))
+    if store.is_used(folder) and not ours:
+        raise InputError(f"{folder} is in use, and not by a comparison: add --overwrite")
     trunks: dict[Any, Trunk] = {}
 
     def shared_trunk(kind: Kind, options: Options, top: int) -> Trunk:
-        key = (top, options.backbone, options.precision)
+        key = (top, options.backbone, options.precision, options.size)
         if key not in trunks:
             trunks.clear()  # one backbone and one cache at a time
             trunks[key] = runs.new_trunk(kind, options, top)
@@ -65,33 +67,44 @@ def compare(given: dict[str, Any], entries: list[str], seeds: list[int]) -> str:
 
     results: dict[str, list[Record]] = {}
     with store.locked(folder):
-        for seed in seeds:
-            for entry in entries:
-                options = given | changes.get(entry, {}) | {"seed": seed}
-                found = _run_or_reuse(folder, entry, options, changes, shared_trunk)
-                results.setdefault(entry or found["settings"]["method"], []).append(found)
+        for entry, options, tasks in _plan(given, entries, seeds):
+            out = Path(options["out"])
+            found = store.read_results(out)
+            finished = len(found.get("tasks", [])) == len(tasks) and (out / "matrix.png").exists()
+            if finished and not asked.overwrite:
+                print(f"{out.name}: finished earlier, skipped")
+            else:
+                found = runs.run(options | {"resume": not asked.overwrite}, shared_trunk, tasks)
+            results.setdefault(entry, []).append(found)
         return _save(folder, results)
 
 
-def _run_or_reuse(
-    folder: Path, entry: str, given: dict[str, Any], changes: Record, make_trunk: runs.MakeTrunk
-) -> Record:
-    tasks = runs.load_tasks(Options(**given), None)
-    for options in changes.values():
-        find_method(options["method"], tasks[0].kind)
+def _plan(
+    given: dict[str, Any], entries: list[str], seeds: list[int]
+) -> list[tuple[str, dict[str, Any], list[Task]]]:
+    """Each run's entry, options and tasks, all checked before the first one trains."""
+    changes = {entry: entry_options(entry) if entry else {} for entry in entries}
+    if len({options.get("method") for options in changes.values()}) > 1:
+        given = {"vocabulary": "seen"} | given  # those that share weights have no other choice
+    code, weights = code_hash(), Path(given.get("weights", ""), "model.safetensors")
+    changed = weights.stat().st_mtime if "weights" in given and weights.is_file() else None
     ignored = {"out", "resume", "overwrite", "cache_mb", "data", "tasks"}
-    settings = sorted(item for item in given.items() if item[0] not in ignored)
-    data = [(task.name, task.origin["train"], task.origin["test"]) for task in tasks]
-    weights = [p.stat().st_mtime for p in Path(given.get("weights", "")).glob("model.safetensors")]
-    stamp = hashlib.sha256(repr((code_hash(), settings, data, weights)).encode()).hexdigest()[:8]
-    name = re.sub(r"[^\w+.=-]", "_", entry or "default")
-    out, again = folder / f"{name}-seed{given['seed']}-{stamp}", bool(given.get("overwrite"))
-    if (out / store.RESULTS).exists() and not again:
-        finished = json.loads((out / store.RESULTS).read_bytes())
-        if len(finished["tasks"]) == len(tasks):
-            print(f"{out.name}: finished earlier, skipped")
-            return finished
-    return runs.run(given | {"out": str(out), "resume": not again}, make_trunk, tasks)
+    loaded: dict[str, list[Task]] = {}
+    plan = []
+    for entry, seed in product(entries, seeds):
+        options = given | changes[entry] | {"seed": seed}
+        reading = repr([options.get(name) for name in ("seed", *in_scope("task"))])
+        if reading not in loaded:
+            loaded[reading] = runs.load_tasks(Options(**options | {"resume": False}), None)
+        tasks = loaded[reading]
+        method = runs.configure(options, tasks[0].kind)[1].method
+        settings = sorted(item for item in options.items() if item[0] not in ignored)
+        data = [(task.name, task.origin["train"], task.origin["test"]) for task in tasks]
+        stamp = hashlib.sha256(repr((code, settings, data, changed)).encode()).hexdigest()[:8]
+        name = re.sub(r"[^\w+.=-]", "_", entry or method)[:80]
+        out = Path(given["out"], f"{name}-seed{seed}-{stamp}")
+        plan.append((entry or method, options | {"out": str(out)}, tasks))
+    return plan
 
 
 def _spread(values: list[float | None]) -> tuple[float | None, float | None]:
@@ -111,16 +124,8 @@ def _save(folder: Path, results: dict[str, list[Record]]) -> str:
     kind, tasks, note = first["kind"], report.columns(first), report.source(first)
     main, headline = scoring.MAIN_SCORE[kind], [*report.HEADLINE[kind], "routing_accuracy"]
     costs = ["trainable_parameters", "stored_bytes_per_task", "training_seconds"]
-    shown: list[list[str]] = [
-        [
-            note,
-            *tasks,
-            *(h.split("_")[0] for h in headline),
-            "parameters",
-            "bytes a task",
-            "seconds",
-        ]
-    ]
+    titles = [*report.HEADLINE[kind], "routing", "parameters", "bytes a task", "seconds"]
+    shown = [[note, *tasks, *titles]]
     sheet: list[list[Any]] = [["method", "source", "seeds", *map(as_text, tasks)]]
     sheet[0] += [f"{name}{part}" for name in headline for part in ("", "_deviation")] + costs
 
@@ -135,16 +140,18 @@ def _save(folder: Path, results: dict[str, list[Record]]) -> str:
         shown.append([name, *cells, *(f"{value:,}" for value in cost)])
         sheet.append([name, note, len(each), *per_task(each, main), *sum(summary, ()), *cost])
 
-    table = report.markdown(shown)
+    seeds = ", ".join(str(r["settings"]["seed"]) for r in next(iter(results.values())))
+    scored = dict.fromkeys(each[0]["settings"]["vocabulary"] for each in results.values())
+    table = f"{report.markdown(shown)}\n\nSeeds: {seeds}. Vocabulary: {' or '.join(scored)}."
     if kind == "classification":
         table += _intervals(results)
         f1 = {entry: per_task(each, "F1") for entry, each in results.items()}
-        plots.bars(folder / "f1.png", f1, tasks, "macro-F1", note)
+        report.draw(plots.bars, folder / "f1.png", f1, tasks, "macro-F1", note)
     curves = {
         entry: [_spread(list(step))[0] for step in zip(*map(report.curve, each))]
         for entry, each in results.items()
     }
-    plots.curves(folder / "curves.png", curves, main, note)
+    report.draw(plots.curves, folder / "curves.png", curves, main, note)
     text = io.StringIO()
     csv.writer(text).writerows(sheet)
     store.write(folder / "table.csv", text.getvalue().encode())
@@ -162,7 +169,7 @@ def _intervals(results: dict[str, list[Record]]) -> str:
         return [scoring.label_rows(score[part], len(score["recall"])) for score in scores]
 
     def truth(run: Record) -> list:
-        return [run["scores"][task]["truth"] for task in tasks]
+        return [run["scores"].get(task, {}).get("truth") for task in tasks]
 
     if not tasks or any(truth(r) != truth(ours[0]) for each in results.values() for r in each):
         return ""  # the seeds split the data differently, so nothing is paired

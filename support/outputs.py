@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
-from support.store import replacing
+from support.store import staged
 
 
 def as_text(cell: str) -> str:
@@ -29,11 +29,13 @@ def row_writer(
 ) -> Iterator[Callable[[list[dict[str, Any]]], None]]:
     """Rows are written as they come, and each file takes its name only when it is complete."""
     with ExitStack() as stack:
-        text = {"mode": "w", "encoding": "utf-8", "newline": "", "errors": "backslashreplace"}
-        as_json, as_csv = (
-            stack.enter_context(replacing(path, **text)) if path else None
-            for path in (json_path, csv_path)
-        )
+
+        def opened(path: Path) -> TextIO:
+            partial = stack.enter_context(staged(path))
+            file = partial.open("w", encoding="utf-8", newline="", errors="backslashreplace")
+            return stack.enter_context(file)
+
+        as_json, as_csv = (opened(path) if path else None for path in (json_path, csv_path))
         table = csv.writer(as_csv) if as_csv else None
         written = count()
 

@@ -1,7 +1,9 @@
 """What a run prints and draws."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,7 +11,7 @@ import torch
 import metrics
 from continual import Method, answer
 from data import Prediction, Task, View
-from support import plots, scoring
+from support import plots, scoring, store
 from support.benchmarks import PAPER_NAMES
 from support.cache import Trunk
 from support.samples import Sample
@@ -20,6 +22,7 @@ HEADLINE = {
     "detection": ["FAP", "CAP", "FFP"],
     "classification": ["ACC", "F1", "BAcc", "MCC", "Forgetting"],
 }
+_MARKUP = re.compile(r"[\\|$<*`\[]")
 
 
 def number(value: float | None) -> str:
@@ -28,7 +31,7 @@ def number(value: float | None) -> str:
 
 def markdown(rows: Sequence[Sequence[str]]) -> str:
     """A table that reads well in a console too. The first row is the header."""
-    cells = [[" ".join(cell.split()).replace("|", "\\|") for cell in row] for row in rows]
+    cells = [[_MARKUP.sub(r"\\\g<0>", " ".join(cell.split())) for cell in row] for row in rows]
     widths = [max(3, *map(len, column)) for column in zip(*cells)]
     cells.insert(1, ["-" * width for width in widths])
     return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in cells)
@@ -74,7 +77,8 @@ def closing_table(results: Record) -> str:
     if gone := [task for task in results["tasks"] if task not in results["covers"]]:
         covered = ", ".join(results["covers"]) or "no task"
         lines.append(
-            f"The summary covers {covered}; there are no test images for {', '.join(gone)}."
+            f"The summary covers {covered}; there are no labelled test images for "
+            f"{', '.join(gone)}."
         )
     if results["routing_accuracy"] is not None:
         lines.append(
@@ -96,20 +100,26 @@ def closing_table(results: Record) -> str:
     return "\n".join(lines)
 
 
+def draw(plot: Callable[..., None], path: Path, *arguments: Any) -> None:
+    with store.staged(path) as partial:
+        plot(partial, *arguments)
+
+
 def figures(folder: Path, results: Record, method: Method, trunk: Trunk) -> None:
+    """matrix.png comes last, so a folder that has it is complete."""
     tasks, matrix, name = results["tasks"], results["matrix"], results["settings"]["method"]
     score, note = scoring.MAIN_SCORE[results["kind"]], source(results)
-    plots.matrix(folder / "matrix.png", matrix, tasks, score, note)
-    plots.curves(folder / "curve.png", {name: curve(results)}, score, note)
+    store.clear_figures(folder)
+    draw(plots.curves, folder / "curve.png", {name: curve(results)}, score, note)
     if "routing_confusion" in results:
-        plots.routing(folder / "routing.png", np.array(results["routing_confusion"]), tasks, note)
+        confusion = np.array(results["routing_confusion"])
+        draw(plots.routing, folder / "routing.png", confusion, tasks, note)
     if results["kind"] == "classification":
         f1 = [results["scores"].get(task, {}).get("F1") for task in tasks]
-        plots.bars(folder / "f1.png", {name: f1}, tasks, "macro-F1", note)
-    for picture in ("examples.png", "depth.png"):  # they may show a task that has been removed
-        (folder / picture).unlink(missing_ok=True)
+        draw(plots.bars, folder / "f1.png", {name: f1}, tasks, "macro-F1", note)
     if method.options.examples or note == "phantom data":
         _examples(folder, method, trunk, note)
+    draw(plots.matrix, folder / "matrix.png", matrix, tasks, score, note)
 
 
 def curve(results: Record) -> list[float | None]:
@@ -118,12 +128,9 @@ def curve(results: Record) -> list[float | None]:
     return means if results["settings"]["rows"] == "all" else [None] * (len(means) - 1) + means[-1:]
 
 
-def spelling(tasks: Sequence[Task], routed: int) -> dict[str, str]:
-    """The model's name for a class -> the data's, preferring the routed task's."""
-    return {n: c for task in [*tasks, tasks[routed]] for n, c in zip(task.names, task.classes)}
-
-
-def marks(prediction: Prediction, sample: Sample, labels: dict[str, str]) -> list[plots.Mark]:
+def _marks(prediction: Prediction, sample: Sample, tasks: list[Task]) -> list[plots.Mark]:
+    """Labels are spelled as in the data; where the tasks differ, as in the last."""
+    labels = {name: label for task in tasks for name, label in zip(task.names, task.classes)}
     names = [labels[prediction.names[label]] for label in prediction.labels.tolist()]
     boxes = scoring.pixel_boxes(prediction, sample).tolist()
     return list(zip(boxes, names, prediction.scores.tolist()))
@@ -145,22 +152,17 @@ def _examples(folder: Path, method: Method, trunk: Trunk, note: str) -> None:
             if ours.prediction.trace is not None:
                 depths.append((task.name, sample.load(), *depth_maps(ours.prediction)))
             if task.kind == "detection":
-                batch, labels = (
-                    trunk([View(sample, method.options.size)]),
-                    spelling(method.tasks, i),
-                )
-                frozen = model(batch.features, model.new_classes()(task.names), Hooks())
+                features = trunk([View(sample, method.options.size)]).features
+                frozen = model(features, model.new_classes()(task.names), Hooks())
                 (before,) = model.decode(frozen, task.names, False)
-                truth = [
-                    (b.tolist(), task.classes[c], None) for b, c in zip(sample.boxes, sample.labels)
-                ]
-                panels: dict[str, list] = {
-                    "truth": truth,  # zero-shot scores are low, so show its best few whatever they are
-                    "zero-shot": marks(before, sample, labels)[: len(truth)],
-                    method.options.method: marks(scoring.shown(ours.prediction), sample, labels),
-                }
+                labels = [task.classes[c] for c in sample.labels]
+                truth = [(box, label, None) for box, label in zip(sample.boxes.tolist(), labels)]
+                found = _marks(scoring.shown(ours.prediction), sample, [*method.tasks, task])
+                # Zero-shot scores are low, so its best few are shown whatever they are.
+                untrained = _marks(before, sample, [task])[: len(truth)]
+                panels = {"truth": truth, "zero-shot": untrained, method.options.method: found}
                 boxes.append((task.name, sample.load(), panels))
     if boxes:
-        plots.examples(folder / "examples.png", boxes, note)
+        draw(plots.examples, folder / "examples.png", boxes, note)
     if depths:
-        plots.depth(folder / "depth.png", depths, note)
+        draw(plots.depth, folder / "depth.png", depths, note)

@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 import metrics
 from continual import Answer, Method, Pool, answer, examine, learn
-from data import Task
+from data import Task, seed_of
 from support import benchmarks, report, scoring, store
 from support.cache import Trunk
 from support.catalogue import find_method
@@ -23,7 +24,6 @@ from support.samples import InputError, Kind
 from support.store import Record
 from support.weights import load_backbone
 
-CROWDED = 0.9  # a new task's key this close to an old task's will take some of its images
 MakeTrunk = Callable[[Kind, Options, int], Trunk]
 
 
@@ -31,33 +31,49 @@ def new_trunk(kind: Kind, options: Options, top: int) -> Trunk:
     return Trunk(load_backbone(kind, options, top), options.cache_mb)
 
 
+def check_flags(options: Options) -> None:
+    if options.resume and options.overwrite:
+        raise InputError(
+            "--resume and --overwrite contradict each other; to go on with an interrupted run, "
+            "give --resume alone"
+        )
+    if (options.replace or options.remove) and not options.resume:
+        raise InputError("--replace and --remove change a stored run: add --resume")
+
+
+def configure(given: dict[str, Any], kind: Kind) -> tuple[type[Method], Options]:
+    given = {"method": DEFAULTS[kind]["method"]} | given
+    method_class = find_method(given["method"], kind)
+    return method_class, completed(given, kind, method_class)
+
+
 def run(
     given: dict[str, Any], make_trunk: MakeTrunk = new_trunk, tasks: list[Task] | None = None
 ) -> Record:
     """Carry out one command, and return what results.json holds."""
-    folder = Path(given["out"])
-    asked = Options(**given)
-    if asked.resume and asked.overwrite:
-        raise InputError("--resume and --overwrite contradict each other")
-    if (asked.replace or asked.remove) and not asked.resume:
-        raise InputError("--replace and --remove change a stored run: add --resume")
+    folder, asked = Path(given["out"]), Options(**given)
+    check_flags(asked)
     with store.locked(folder):
-        resuming = asked.resume and (store.is_used(folder) or asked.replace or asked.remove)
-        if store.is_used(folder) and not (asked.resume or asked.overwrite):
+        record, used = None, store.is_used(folder)
+        if asked.resume and (used or asked.replace or asked.remove):
+            record = store.read_record(folder)
+            given = with_stored_settings(given, record, folder)
+        elif used and not asked.overwrite:
             raise InputError(f"{folder} is in use: add --resume to go on, or --overwrite")
-        record = store.read_record(folder) if resuming else None
-        given = with_stored_settings(given, record, folder) if record else given
-        tasks = tasks or load_tasks(Options(**given), record)
+        if tasks is None:
+            tasks = load_tasks(Options(**given), record)
+            if asked.resume and not record:
+                warn(f"{folder} holds no run to resume, so this starts one")
         kind = record["kind"] if record else tasks[0].kind
-        given = {"method": DEFAULTS[kind]["method"]} | given
-        method_class = find_method(given["method"], kind)
-        options = completed(given, kind, method_class)
+        method_class, options = configure(given, kind)
         trunk = make_trunk(kind, options, method_class.top_blocks(options))
+        torch.manual_seed(seed_of(options.seed))  # for weights that all tasks share
         method = method_class(trunk.model, options)
         if record:
             store.load_pool(folder, method, record)
         else:
-            record = {"kind": kind, "backbone": trunk.model.identity, "matrix": [], "cost": []}
+            record = {"kind": kind, "backbone": trunk.model.identity}
+            record |= {"matrix": [], "cost": [], "removed": []}
         return Run(folder, method, trunk, record).carry_out(tasks)
 
 
@@ -65,25 +81,39 @@ def with_stored_settings(given: dict[str, Any], record: Record, folder: Path) ->
     stored = store.settings(record)
     for name in in_scope("run"):
         if name in given and name in stored and given[name] != stored[name]:
-            raise InputError(
-                f"{flag(name)} {given[name]} conflicts with {folder}, which has {stored[name]}"
+            ours, theirs = (
+                ("on" if value else "off") if isinstance(value, bool) else value
+                for value in (given[name], stored[name])
             )
+            raise InputError(f"{flag(name)} {ours} conflicts with {folder}, which has {theirs}")
     return stored | given
 
 
 def load_tasks(options: Options, record: Record | None) -> list[Task]:
     """Read and check every task before any training starts."""
     stored = [Task(**task) for task in record["tasks"]] if record else []
-    known = {task.name for task in stored} - {options.replace}
-    tasks = []
-    for place in benchmarks.locate(options):
-        if place.name in known and place.folder and not place.folder.exists():
-            continue  # learned, and deleted since
+    known = {task.name: task for task in stored if task.name != options.replace}
+    places, tasks = benchmarks.locate(options), []
+    for place in places:
+        # The name of a deleted folder, such as polyp, may also be a phantom's.
+        absent = not (place.folder and place.folder.exists())
+        if absent and place.name in known and known[place.name].source == "real":
+            print(f"{place.name}: already learned, and its folder is gone")
+            continue
+        if place.folder and Path(options.out or "").resolve().is_relative_to(
+            place.folder.resolve()
+        ):
+            raise InputError(
+                f"{options.out} lies inside {place.folder}, where its figures would be read as "
+                "data: choose another --out"
+            )
         task, warnings = benchmarks.load_task(place, options)
         tasks.append(task)
         for warning in warnings:
             warn(f"{task.name}: {warning}")
     if not tasks and not stored:
+        if options.resume:
+            raise InputError(f"{options.out} holds no run to resume; start one with --tasks")
         raise InputError(f"give --tasks: folders, or one of {', '.join(benchmarks.BENCHMARKS)}")
     first = (stored + tasks)[0]
     for task in tasks:
@@ -93,7 +123,7 @@ def load_tasks(options: Options, record: Record | None) -> list[Task]:
                     f"{task.name} is {ours} and {first.name} is {theirs}: one run cannot mix them"
                 )
     for code, words in parse_names(list(options.names)).items():
-        if tasks and not any(words in task.names for task in tasks):
+        if 0 < len(tasks) == len(places) and not any(words in task.names for task in tasks):
             classes = ", ".join(dict.fromkeys(c for task in tasks for c in task.classes))
             raise InputError(f"--names {code or words}: no such class; the classes are {classes}")
     return tasks
@@ -110,7 +140,7 @@ class Run:
         self.memo: dict = {}
 
     def carry_out(self, tasks: list[Task]) -> Record:
-        method, options = self.method, self.options
+        method, stored = self.method, len(self.method.tasks)
         new = self.plan(tasks)
         for task in new:  # a name that the text encoder cannot take is found now
             classes = self.trunk.model.new_classes()
@@ -121,7 +151,7 @@ class Run:
         stream = method.tasks + new
         report.announce(method, stream, self.trunk)
 
-        if options.remove and not new:
+        if not new and (len(method.tasks) < stored or self.has_unscored()):
             self.record["matrix"].pop()
             self.score_and_save(last=True)
         for task in new:
@@ -136,26 +166,38 @@ class Run:
         report.figures(self.folder, results, method, self.trunk)
         return results
 
+    def has_unscored(self) -> bool:
+        """Whether test images have come back that the last row had to do without."""
+        return any(t.test and not s for t, s in zip(self.method.tasks, self.record["scores"]))
+
     def plan(self, tasks: list[Task]) -> list[Task]:
-        """Drop what is to be removed or replaced, and return what is left to learn."""
-        options, stored = self.options, {task.name: task for task in self.method.tasks}
-        for name in filter(None, (options.remove, options.replace)):
+        """Drop what is to be removed or replaced, and return what is left to learn.
+
+        Whatever an interrupted command has done already is passed over, so it can be repeated.
+        """
+        stored = {task.name: task for task in self.method.tasks}
+        remove, replace = self.options.remove, self.options.replace
+        if remove not in stored and remove in self.record.get("removed", []):
+            print(f"{remove}: already removed")
+            remove = None
+        for name in filter(None, (remove, replace)):
             if name not in stored:
                 raise InputError(f"{self.folder} has no task {name!r}; it has {', '.join(stored)}")
-        if options.replace and options.replace not in [task.name for task in tasks]:
+        if replace and replace not in [task.name for task in tasks]:
             if len(tasks) != 1:
-                raise InputError(f"--replace {options.replace}: give its new folder with --tasks")
-            tasks[0].name = options.replace
+                raise InputError(f"--replace {replace}: give its one new folder with --tasks")
+            tasks[0].name = replace
         new = []
-        for task in tasks:
+        # The replacement goes first, so that no save holds neither the old task nor the new.
+        for task in sorted(tasks, key=lambda task: task.name != replace):
             old = stored.get(task.name)
-            if task.name == options.remove:
+            if task.name == self.options.remove:
                 raise InputError(f"{task.name} is in both --tasks and --remove; use --replace")
             if old and same_data(old, task):
                 print(f"{task.name}: already learned from these images")
                 old.train, old.test, old.origin = task.train, task.test, task.origin
                 continue
-            if old and task.name != options.replace:
+            if old and task.name != replace:
                 raise InputError(
                     f"{self.folder} already has a task {task.name!r}, from other images, shots or "
                     f"names: relearn it with --replace {task.name}, or rename the folder"
@@ -163,10 +205,11 @@ class Run:
             if old:
                 self.drop(task.name)
             new.append(task)
-        if options.remove:
-            self.drop(options.remove)
+        if remove:
+            self.drop(remove)
+            self.record["removed"] = [*self.record.get("removed", []), remove]
         if not self.method.tasks and not new:
-            raise InputError(f"--remove {options.remove}: it is the only task; delete the folder")
+            raise InputError(f"--remove {remove}: it is the only task; delete the folder")
         return new
 
     def drop(self, name: str) -> None:
@@ -185,8 +228,7 @@ class Run:
         method = self.method
         if not method.routes or method.told_task:
             return
-        closest = method.similarity(method.keys[-1].get_buffer("vectors")).amax(0).tolist()
-        if alike := [t.name for t, cosine in zip(method.tasks[:-1], closest) if cosine > CROWDED]:
+        if alike := method.crowded():
             warn(
                 f"{method.tasks[-1].name} looks like {', '.join(alike)} and may take some of "
                 "those images; where the task is known, give predict.py --task"
@@ -206,10 +248,8 @@ class Run:
         record["tasks"] = [store.describe(task) for task in method.tasks]
         weights = self.options.weights and str(Path(self.options.weights).resolve())
         record["settings"] = asdict(self.options) | {"weights": weights}
-        if self.options.overwrite and N == 1:
-            for name in store.FIGURES:
-                (self.folder / name).unlink(missing_ok=True)
         store.save_pool(self.folder, method, record)
+        store.clear_figures(self.folder)
         self.write_results()
 
     def routing(self, answers: dict[int, list[Answer]]) -> Record:
@@ -252,7 +292,7 @@ class Run:
             "tasks": names,
             "source": {task["name"]: task["source"] for task in record["tasks"]},
             "task_settings": {task["name"]: task["origin"]["options"] for task in record["tasks"]},
-            "covers": list(scores),
+            "covers": [name for name, cell in zip(names, record["matrix"][-1]) if cell is not None],
             **summary,
             "routing_accuracy": None,
             **record["routing"],

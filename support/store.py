@@ -7,9 +7,9 @@ replaced in one step after each task, so it is always whole. Everything else is 
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import filelock
 from safetensors import SafetensorError, safe_open
@@ -30,7 +30,13 @@ Record = dict[str, Any]
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """The system releases the lock when the process ends, so a kill leaves none behind."""
+    """The system releases the lock when the process ends, so a killed run blocks nothing.
+
+    A command that fails takes back the lock file and the empty folders that it made.
+    """
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder}: --out must be a folder, and this is a file")
+    made = [path for path in (folder / LOCK, folder, *folder.parents) if not path.exists()]
     folder.mkdir(parents=True, exist_ok=True)
     lock = filelock.FileLock(folder / LOCK, timeout=0)
     try:
@@ -39,6 +45,13 @@ def locked(folder: Path) -> Iterator[None]:
         raise InputError(f"{folder}: another run is writing to this folder") from None
     try:
         yield
+    except BaseException:
+        if os.name == "nt":
+            lock.release()  # Windows cannot remove an open file
+        for path in made:
+            with suppress(OSError):
+                (path.rmdir if path.is_dir() else path.unlink)()
+        raise
     finally:
         lock.release()
 
@@ -47,26 +60,39 @@ def is_used(folder: Path) -> bool:
     return folder.is_dir() and any(not path.name.startswith(".") for path in folder.iterdir())
 
 
+def _partial(path: Path) -> Path:
+    return path.with_name(f".partial-{path.name}")
+
+
 @contextmanager
-def replacing(path: Path, **how: Any) -> Iterator[IO]:
-    """Open a file such that, whatever happens, the path holds its old content or all the new."""
+def staged(path: Path) -> Iterator[Path]:
+    """Where to write such that, whatever happens, `path` holds its old content or all the new."""
+    if path.exists() and not path.is_file():
+        raise InputError(f"{path}: not a plain file, so it cannot be written")
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
+    target = path.resolve()  # a link stays a link
+    partial = _partial(target)
     try:
-        with open(partial, **how) as file:
-            yield file
-            file.flush()
+        yield partial
+        with open(partial, "ab") as file:
             os.fsync(file.fileno())
-        os.replace(partial, path)
+        os.replace(partial, target)
     except OSError as error:
         raise InputError(f"{path}: not written, and left as it was ({error})") from error
     finally:
         partial.unlink(missing_ok=True)
 
 
+def clear_figures(folder: Path) -> None:
+    """They would show a task that has been removed, or an overwritten run."""
+    for name in FIGURES:
+        (folder / name).unlink(missing_ok=True)
+        _partial(folder / name).unlink(missing_ok=True)
+
+
 def write(path: Path, data: bytes) -> None:
-    with replacing(path, mode="wb") as file:
-        file.write(data)
+    with staged(path) as partial:
+        partial.write_bytes(data)
 
 
 def learned(method: Method) -> dict[str, Tensor]:
@@ -85,21 +111,34 @@ def save_pool(folder: Path, method: Method, record: Record) -> None:
     write(folder / POOL, save(tensors, header))
 
 
+def read_results(folder: Path) -> Record:
+    """Empty if there are none to read: they can be made again from the pool."""
+    with suppress(OSError, ValueError, TypeError):
+        return dict(json.loads((folder / RESULTS).read_bytes()))
+    return {}
+
+
 def read_record(folder: Path) -> Record:
     path = folder / POOL
-    if not path.is_file():
-        raise InputError(f"{folder}: not a run folder; it has no {POOL}")
     try:
+        _check_version(folder / RESULTS, read_results(folder).get("format_version", 1))
+        if not path.is_file():
+            cause = f"not a run folder; it has no {POOL}" if folder.exists() else "no such folder"
+            raise InputError(f"{folder}: {cause}")
         with safe_open(path, "pt") as file:
             header = file.metadata()
-        if (version := int(header["format_version"])) > FORMAT_VERSION:
-            raise InputError(
-                f"{path}: format version {version} is newer than this release's {FORMAT_VERSION}; "
-                "upgrade nanomedcl"
-            )
+        _check_version(path, header["format_version"])
         return json.loads(header["record"])
     except (SafetensorError, KeyError, TypeError, ValueError) as error:
         raise InputError(f"{path}: truncated or damaged ({error})") from error
+
+
+def _check_version(path: Path, version: str | int) -> None:
+    if int(version) > FORMAT_VERSION:
+        raise InputError(
+            f"{path}: format version {version} is newer than this release's {FORMAT_VERSION}; "
+            "upgrade nanomedcl"
+        )
 
 
 def settings(record: Record) -> Record:

@@ -1,0 +1,76 @@
+"""Cached features equal fresh ones, wherever they are kept, and stay under the cap."""
+
+import errno
+import io
+import tempfile
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from data import View
+from support import cache
+from support.cache import Trunk
+from support.options import Options
+from support.samples import Sample
+from support.weights import load_backbone
+
+VIEW_MB = (1 + 4 + 1) * 128 * 4 / 2**20  # class token, four patches and the query
+
+
+@pytest.fixture(scope="module")
+def model():
+    return load_backbone("detection", Options(backbone="random", size=32, device="cpu"), 2)
+
+
+@pytest.fixture(autouse=True)
+def _any_disk_has_room(monkeypatch):
+    monkeypatch.setattr(cache, "SPARE_DISK", 0)
+
+
+def two_passes(trunk, size=1):
+    """How many images were decoded. Both passes must give what the trunk gives alone."""
+    pixels = np.random.default_rng(0).integers(0, 256, (6, 32, 32, 3), np.uint8)
+    loads = []
+
+    def view(i):
+        def load():
+            loads.append(i)
+            return Image.fromarray(pixels[i])
+
+        return View(Sample(str(i), str(i), load, (32, 32), ()), 32)
+
+    features, query = trunk.model.trunk(torch.from_numpy(pixels).permute(0, 3, 1, 2))
+    for order in ([0, 1, 2, 3, 4, 5], [5, 0, 3, 3, 1, 4, 2]):
+        batches = list(trunk.batches([view(i) for i in order], size))
+        assert torch.allclose(torch.cat([b.features for b in batches]), features[order], atol=1e-4)
+        assert torch.allclose(torch.cat([b.query for b in batches]), query[order], atol=1e-4)
+    return len(loads)
+
+
+@pytest.mark.parametrize("size", [1, 4])
+@pytest.mark.parametrize("views", [0, 2, 6])
+def test_past_the_cap_features_come_from_disk(views, size, model):
+    trunk = Trunk(model, (views + 0.5) * VIEW_MB)
+    assert two_passes(trunk, size) == 6
+    held = sum(rows.untyped_storage().nbytes() for rows in trunk._memory.values())
+    assert held == views * VIEW_MB * 2**20 and len(trunk._on_disk) == 6 - views
+
+
+class FullDisk(io.BytesIO):
+    def write(self, data):
+        if self.tell():
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return super().write(data[:100])
+
+
+def test_with_a_full_disk_they_are_recomputed(model, monkeypatch):
+    monkeypatch.setattr(tempfile, "TemporaryFile", lambda **_: FullDisk())
+    assert two_passes(Trunk(model, 2.5 * VIEW_MB)) == 6 + 5
+
+
+def test_the_last_of_the_disk_is_left_for_the_run(model, monkeypatch):
+    monkeypatch.setattr(cache, "SPARE_DISK", 2**70)
+    trunk = Trunk(model, 0)
+    assert two_passes(trunk) == 6 + 7 and trunk._file is None

@@ -1,0 +1,158 @@
+"""Several methods and seeds in one command."""
+
+import csv
+import shutil
+import statistics
+from pathlib import Path
+
+import pytest
+from command_helpers import (
+    GREEN,
+    QUICK,
+    RED,
+    blank_figures,
+    classification_folder,
+    detection_folder,
+    outcome,
+    refusal,
+    results,
+    start,
+)
+
+import train
+from support import compare, runs
+from support.cache import Trunk
+
+
+@pytest.fixture(autouse=True)
+def _blank_figures(monkeypatch):
+    blank_figures(monkeypatch)
+
+
+@pytest.fixture
+def tasks(tmp_path):
+    return [
+        detection_folder(tmp_path / "a", RED, ("a",), 2, 2),
+        detection_folder(tmp_path / "=$b$", GREEN, ("b",), 2, 2),
+    ]
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+def one(out, pattern):
+    (folder,) = out.glob(f"{pattern}-*")
+    return folder
+
+
+def test_the_table_holds_each_runs_own_result(tasks, out, tmp_path, capsys):
+    start(out, tasks, "--method", "zero-shot,idpa", "--seed", "0,5")
+    table = (out / "table.md").read_text(encoding="utf-8")
+    assert table.strip() in capsys.readouterr().out and (out / "curves.png").exists()
+    assert r"=\$b\$" in table and "Seeds: 0, 5. Vocabulary: seen." in table
+    with open(out / "table.csv", encoding="utf-8", newline="") as file:
+        zero_shot, idpa = csv.DictReader(file)
+    each = [results(one(out, f"idpa-seed{seed}")) for seed in (0, 5)]
+    mean, deviation = (f([r["FAP"] for r in each]) for f in (statistics.mean, statistics.stdev))
+    assert deviation > 0 and f"{mean:.2f} ± {deviation:.2f}" in table
+    assert (float(idpa["FAP"]), float(idpa["FAP_deviation"])) == (mean, deviation)
+    assert float(idpa["'=$b$"]) == statistics.mean(r["matrix"][1][1] for r in each)
+    assert int(idpa["trainable_parameters"]) > int(zero_shot["trainable_parameters"]) == 0
+
+    start(tmp_path / "alone", tasks, "--seed", 5, "--vocabulary", "seen")
+    assert outcome(tmp_path / "alone") == outcome(one(out, "idpa-seed5"))
+
+
+def test_the_trunk_sees_each_view_once(tasks, out, monkeypatch):
+    seen, put = [], Trunk._put
+    monkeypatch.setattr(
+        Trunk, "_put", lambda self, key, rows: (seen.append(key), put(self, key, rows))
+    )
+    start(out, tasks, "--method", "idpa,naive")
+    assert len(seen) == len(set(seen)) == 2 * (4 + 2)
+
+
+def test_finished_runs_are_skipped_until_something_changes(tasks, out, monkeypatch, capsys):
+    def skipped(*more):
+        start(out, tasks[:1], "--method", "zero-shot", "--seed", "0,1", *more)
+        return capsys.readouterr().out.count("earlier, skipped")
+
+    monkeypatch.setattr(compare, "code_hash", lambda: "before")
+    assert [skipped(), skipped(), skipped("--cache-mb", 1, "--resume")] == [0, 2, 2]
+    (one(out, "zero-shot-seed1") / "matrix.png").unlink()  # as a kill would leave it
+    assert [skipped(), skipped("--seed", "0,1,2"), skipped("--overwrite")] == [1, 2, 0]
+    assert skipped("--size", 32) == 0
+    detection_folder(tasks[0], RED, ("a",), 2, 2, shift=1)
+    assert skipped() == 0
+    monkeypatch.setattr(compare, "code_hash", lambda: "after")
+    assert skipped() == 0
+
+
+def test_the_hash_covers_all_code_that_trains(tmp_path, monkeypatch):
+    for folder in ("", "support", "baselines"):
+        (tmp_path / folder).mkdir(exist_ok=True)
+        for path in (compare._ROOT / folder).glob("*.py"):
+            shutil.copy(path, tmp_path / folder)
+    monkeypatch.setattr(compare, "_ROOT", tmp_path)
+    for path in tmp_path.rglob("*.py"):
+        before = compare.code_hash()
+        path.write_text("")
+        empty = path.name == "__init__.py"
+        assert compare.code_hash() != before or path.name in ("train.py", "predict.py") or empty
+
+
+def test_without_out_a_repeated_comparison_finds_its_runs(tasks, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(compare, "code_hash", lambda: "")
+    for _ in range(2):
+        train.main([*QUICK, "--tasks", "a", "--method", "zero-shot", "--seed", "0,1"])
+    assert capsys.readouterr().out.count("earlier, skipped") == 2
+    assert list(Path("runs").iterdir()) == [Path("runs/run-comparison")]
+
+
+def test_entries_of_one_method_keep_its_vocabulary(tasks, out):
+    start(out, tasks[:1], "--method", "idpa,idpa:ipg=off:lr=0.01")
+    plain, changed = (results(one(out, p))["settings"] for p in ("idpa-seed0", "idpa_*"))
+    assert (plain["ipg"], changed["ipg"], changed["lr"]) == (True, False, 0.01)
+    assert plain["vocabulary"] == changed["vocabulary"] == "routed"
+
+
+def test_recipe_paper_sets_appendix_b(tasks, out):
+    more = ["--backbone", "random", "--size", "32", "--recipe", "paper", "--shot", "1"]
+    train.main(["--tasks", str(tasks[0]), "--out", str(out), "--method", "idpa,naive", *more])
+    settings = results(one(out, "idpa-seed0"))["settings"]
+    wanted = {"epochs": 5, "lr": 0.01, "batch": 1, "instances": 1, "layers": 6, "keys": 1}
+    assert {name: settings[name] for name in wanted} == wanted
+
+
+def test_the_vocabulary_does_not_change_an_isolated_classifier(out, tmp_path):
+    """Not even where a domain lacks a class, so a comparison's rows equal the runs made alone."""
+    domains = [
+        classification_folder(tmp_path / "first", RED, ["a", "b", "c"], 1),
+        classification_folder(tmp_path / "second", GREEN, ["b", "c"], 1),
+    ]
+    start(out, domains, "--method", "tore,linear")
+    assert "F1, tore minus linear" in (out / "table.md").read_text(encoding="utf-8")
+    start(tmp_path / "alone", domains)
+    alone, compared = results(tmp_path / "alone"), results(one(out, "tore"))
+    assert [r["settings"]["vocabulary"] for r in (alone, compared)] == ["routed", "seen"]
+    assert all(alone[name] == compared[name] for name in ("matrix", "F1", "MCC"))
+
+
+@pytest.mark.parametrize(
+    ("more", "expected"),
+    [
+        (["--method", "idpa,nosuch"], "unknown method 'nosuch'"),
+        (["--method", "idpa,tore"], "tore is no method for detection"),
+        (["--method", "idpa,idpa:nosuch=1"], "--nosuch"),
+        (["--method", "idpa,idpa:seed=1"], "--seed cannot differ"),
+        (["--method", "idpa,idpa:imbalance=2"], "--imbalance is for classification"),
+        (["--method", "idpa,sequential", "--vocabulary", "routed"], "sequential shares weights"),
+    ],
+)
+def test_a_wrong_entry_is_found_before_any_trains(more, expected, tasks, out, monkeypatch, capsys):
+    monkeypatch.delattr(runs, "learn")
+    assert expected in refusal(capsys, start, out, tasks, *more)
+    assert not out.exists()
