@@ -68,3 +68,9 @@ def prompt_share(attn: Attention, x: Tensor, f: Tensor, p: Tensor) -> Tensor:
     q, k, _ = attn.project(x, torch.cat([p.expand(len(f), -1, -1), f], 1))
     weights = (q @ k.mT / math.sqrt(q.shape[-1])).softmax(-1)  # [B, H, queries, l + L]
     return weights[..., : len(p)].sum(-1)
+
+
+if __name__ == "__main__":
+    from support.demos import dpa_figure
+
+    dpa_figure()

@@ -69,3 +69,9 @@ class CCPKI(nn.Module):
     def forward(self, p: Tensor, I: Tensor) -> Tensor:
         p_dot = self.attention(p, I) @ self.W_v(I)  # [l, D]
         return p + self.alpha * torch.tanh(self.tau * p_dot)  # p̈ [l, D]
+
+
+if __name__ == "__main__":
+    from support.demos import ipg_figure
+
+    ipg_figure()

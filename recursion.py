@@ -127,3 +127,9 @@ def rate_loss(trace: Trace, rate: float) -> Tensor:
     share = trace.active.mean((0, 2))  # [K]
     target = rate * STAY ** torch.arange(len(share), device=share.device)
     return (share - target).square().mean()
+
+
+if __name__ == "__main__":
+    from support.demos import recursion_figure
+
+    recursion_figure()
