@@ -15,7 +15,7 @@ from data import Batch, Prediction, Target
 from losses import classification_loss
 from transformer import Backbone, Classes, Hooks, Output, ViT
 
-PENALTIES = (3.0, 1.0, 0.3, 0.1, 0.03, 0.01)  # the probe's candidates, strongest first
+PENALTIES = (10.0, 3.0, 1.0, 0.3, 0.1, 0.01)  # the probe's candidates, strongest first
 FOLDS = 4
 ABSENT = -30.0  # the logit of a class that a head has never met
 
@@ -123,7 +123,7 @@ def tuned_probe(x: Tensor, truth: Tensor, prior: Tensor, multilabel: bool, folds
 def probe(x: Tensor, truth: Tensor, prior: Tensor, multilabel: bool, penalty: float) -> Tensor:
     """Class-balanced logistic regression under an L2 penalty: rows [C, 2D + 1]."""
     rows = torch.zeros(truth.shape[1], x.shape[1] + 1, requires_grad=True)
-    optimizer = torch.optim.LBFGS([rows], max_iter=40, line_search_fn="strong_wolfe")
+    optimizer = torch.optim.LBFGS([rows], max_iter=25, line_search_fn="strong_wolfe")
 
     def objective() -> Tensor:
         optimizer.zero_grad()

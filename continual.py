@@ -28,6 +28,7 @@ from support.samples import InputError, Sample
 from transformer import Backbone, Classes, Hooks, Output
 
 Groups = list[dict[str, Any]]  # the optimiser's: {"params": ...}, with "lr" where it differs
+FAMILIAR = 2.5  # radii
 HEAD_LR = 3e-4  # a classifier's head starts as a fitted probe, and needs only nudging
 
 
@@ -44,23 +45,34 @@ def k_means(points: Tensor, k: int) -> Tensor:
 
 
 class Keys(nn.Module):
-    """A few unit vectors that stand for one task's images."""
+    """What the router knows of one task: a few unit vectors that stand for its images.
+
+    Our addition is the `spread`, the main directions in which those images differ from each other.
+    A difference along them says little about the task (it is the disease, or the framing), so it
+    is mostly forgiven. With no directions this is the papers' cosine.
+    """
 
     vectors: Tensor
-    variance: Tensor
+    spread: Tensor
+    radius: Tensor
 
     def __init__(self) -> None:
         super().__init__()
         self.register_buffer("vectors", torch.zeros(0, 0))  # [keys, D]
-        self.register_buffer("variance", torch.zeros(0))  # [D], of the task's queries
+        self.register_buffer("spread", torch.zeros(0, 0))  # [directions, D]
+        self.register_buffer("radius", torch.zeros(()))  # 1 - cosine, from a view to their mean
 
-    def fit(self, queries: Tensor, count: int) -> None:
+    def fit(self, queries: Tensor, count: int, directions: int = 0) -> None:
         self.vectors = F.normalize(k_means(queries, count), dim=-1)
-        self.variance = queries.var(0, correction=0)
+        _, s, axes = torch.linalg.svd(queries - queries.mean(0), full_matrices=False)
+        forgiven = s**2 / (s**2 + 0.003 * s.square().sum() + 1e-6)  # near 1 for a main direction
+        self.spread = (forgiven.sqrt()[:, None] * axes)[:directions].contiguous()
+        self.radius = 1 - queries.mean(0).norm()
 
     def forward(self, query: Tensor) -> Tensor:
-        """The cosine of each unit query [B, D] to its nearest key: [B]."""
-        return (query @ self.vectors.T).amax(1)
+        """The similarity of each unit query [B, D] to its nearest key: [B]."""
+        along = (query[:, None] - self.vectors) @ self.spread.T  # [B, keys, directions]
+        return (query @ self.vectors.T + along.square().sum(-1) / 2).amax(1)  # cos = 1 - |q - K|²/2
 
 
 class Method(nn.Module):
@@ -82,7 +94,8 @@ class Method(nn.Module):
         super().__init__()
         self.model, self.options = model, options
         self.tasks: list[Task] = []
-        self.keys, self.heads = nn.ModuleList(), nn.ModuleList()
+        self.keys: Any = nn.ModuleList()
+        self.heads: Any = nn.ModuleList()
 
     @classmethod
     def top_blocks(cls, options: Options) -> int:
@@ -123,12 +136,16 @@ class Method(nn.Module):
         return torch.stack([keys(query) for keys in self.keys], 1)  # [B, N]
 
     def is_familiar(self, similarity: float) -> bool:
-        return similarity > 0.8
+        """Is an image within a few of the tasks' own radii of some key?"""
+        return 1 - similarity < FAMILIAR * self.radius()
 
     def crowded(self) -> list[str]:
         """The earlier tasks whose images the newest may take."""
-        closest = self.similarity(self.keys[-1].get_buffer("vectors")).amax(0).tolist()
-        return [task.name for task, cosine in zip(self.tasks[:-1], closest) if cosine > 0.97]
+        closest = self.similarity(self.keys[-1].vectors).amax(0).tolist()
+        return [task.name for task, s in zip(self.tasks[:-1], closest) if 1 - s < self.radius()]
+
+    def radius(self) -> float:
+        return float(torch.stack([keys.radius for keys in self.keys]).mean())
 
     def hooks(self, task: int, query: Tensor) -> Hooks:
         """What goes into the frozen model for these images."""
@@ -149,7 +166,7 @@ class Method(nn.Module):
         return list(dict.fromkeys(name for each in tasks for name in each.names))
 
     def head(self, task: int) -> Classes:
-        return self.heads[task if self.isolated else 0]  # type: ignore[return-value]
+        return self.heads[task if self.isolated else 0]
 
 
 class Pool(Method):
@@ -207,7 +224,7 @@ def learn(method: Method, task: Task, trunk: Trunk, stream: Sequence[Task] = ())
         groups.append({"params": list(method.head(-1).parameters()), "lr": HEAD_LR})
         descend(method, groups, views, trunk, random.Random(seed))
     method.end(views, trunk)
-    method.keys[-1].fit(queries, options.keys)  # type: ignore[operator]
+    method.keys[-1].fit(queries, options.keys, options.directions)
     return sum(p.numel() for group in groups for p in group["params"])
 
 
@@ -238,7 +255,7 @@ def descend(
 
 class Answer(NamedTuple):
     task: int  # where the image was routed
-    similarity: float  # its cosine to the nearest key of any task
+    similarity: float  # to the nearest key of any task
     prediction: Prediction
 
 

@@ -115,7 +115,9 @@ class Options:
     vocabulary: str = _option(UNSET, "score the routed task's names, or all names so far (iDPA: "
                               "seen; default: routed if each task has its own expert)",
                               choices=["routed", "seen"])
-    keys: int = _option(UNSET, "routing keys per task (papers: 1)", type=COUNT)
+    keys: int = _option(4, "routing keys per task (papers: 1)", type=COUNT)
+    directions: int = _option(16, "directions of a task's own variety that the router forgives "
+                              "(papers: 0)", type=_number(int, 0))
 
     # Training, alike for all methods
     recipe: str = _option("ours", "paper sets iDPA's Appendix B: epochs, rates, M, six layers",
@@ -158,10 +160,10 @@ class Options:
 
 
 DEFAULTS: dict[str, dict[str, Any]] = {
-    "detection": {"method": "idpa", "size": 384, "layers": 3, "tune_blocks": 3, "keys": 4,
+    "detection": {"method": "idpa", "size": 384, "layers": 3, "tune_blocks": 3,
                   "epochs": 3.5, "batch": 1, "views_per_image": 4, "min_views": 12,
                   "max_views": 100, "zoom": 1.57},
-    "classification": {"method": "tore", "size": 224, "layers": 2, "tune_blocks": 2, "keys": 8,
+    "classification": {"method": "tore", "size": 224, "layers": 2, "tune_blocks": 2,
                        "epochs": 2, "batch": 8, "views_per_image": 2, "min_views": 12,
                        "max_views": 1000, "zoom": 1.15},
 }
@@ -185,7 +187,8 @@ def completed(given: dict[str, Any], kind: Kind, method: Any) -> Options:
     if given.get("recipe") == "paper":
         shot = given.get("shot")
         values |= {"epochs": 5, "views_per_image": 1, "min_views": 1, "lr": method.paper_lr}
-        values |= {"batch": 1 if shot else 4, "instances": shot or 1000, "layers": 6, "keys": 1}
+        values |= {"batch": 1 if shot else 4, "instances": shot or 1000, "layers": 6}
+        values |= {"keys": 1, "directions": 0}
         values |= {"vocabulary": "seen", "tune_blocks": 12 if values["size"] > 128 else 6}
     options = Options(**values | given)
     if options.vocabulary == "routed" and not method.isolated:
