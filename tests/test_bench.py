@@ -1,0 +1,79 @@
+"""The benchmark measures what it says. Nothing here depends on how fast the machine is."""
+
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch import nn
+
+from support import bench, stopwatch
+from support.workloads import Sizes, Workloads
+from transformer import Shape
+
+CPU = torch.device("cpu")
+SMALL = Sizes(Shape(32, 4, 2, 64), Shape(16, 1, 2, 32), Shape(32, 1, 2, 64), 16, (64, 96), 16, 64)
+
+
+@pytest.fixture(scope="module")
+def work():
+    return Workloads(SMALL, CPU, random=True)
+
+
+def test_jobs_take_turns_and_report_their_median_after_a_warm_up(monkeypatch):
+    clock, order = [0], []
+    durations = {"a": [1000, 1, 9, 2], "b": [0, 5, 4, 30]}
+
+    def job(name):
+        order.append(name)
+        clock[0] += durations[name].pop(0)
+
+    monkeypatch.setattr(stopwatch, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    assert stopwatch.race({"a": lambda: job("a"), "b": lambda: job("b")}, CPU, 3) == dict(a=2, b=5)
+    assert "".join(order) == "abababab"
+
+
+def test_saved_activations_leave_out_weights_and_count_shared_memory_once():
+    layers, x = nn.Sequential(nn.Linear(3, 7), nn.Tanh(), nn.Linear(7, 2)), torch.ones(5, 3)
+    # The first layer saves x. tanh saves its output, which the second layer saves too.
+    assert stopwatch.step_bytes(lambda: layers(x).sum(), layers, CPU) == 4 * (5 * 3 + 5 * 7)
+
+
+def test_the_whole_run_is_the_sum_over_its_tasks_and_cells():
+    seconds = 0
+    for task in range(13):
+        seconds += 12 * 7 + 42 * 100
+        seconds += sum(32 * (7 if old == task else 1) for old in range(task + 1))
+    assert bench.whole_run(step=100, image=7, repeat=1, views=12, steps=42) == seconds
+
+
+def test_both_ways_of_calling_transformers_do_the_same_job(work):
+    as_called, names_kept = work.peer("fp32")
+    torch.testing.assert_close(names_kept(), as_called())
+
+
+@pytest.mark.parametrize("cached", [True, False])
+def test_only_the_plain_protocol_runs_the_trunk_again(work, cached):
+    passes = []
+    jobs = work.train(work.learner("fp32"), cached), work.examine("fp32", cached)
+    with work.models["fp32"].vit.embed.register_forward_hook(lambda *_: passes.append(1)):
+        for job in jobs * 2:
+            job()
+    assert len(passes) == (0 if cached else 2 * (len(work.views) + len(work.samples)))
+
+
+def test_the_table_has_every_target_and_says_that_the_weights_are_random(work):
+    table = bench.table(work, rounds=1)
+    targets = ["≥ 1.15×", "≥ 85%", "≥ 1.9×", "≥ 10×", "≥ 1.4×", "at 96 px", "saved activations"]
+    assert [target for target in targets if target not in table] == []
+    assert ("≥ 1.6×" in table) == ("bf16" in work.precisions)
+    assert "Seeded random weights" in table
+
+
+def test_it_starts_as_a_file_and_refuses_bad_options_in_one_line(tmp_path):
+    command = [sys.executable, Path(bench.__file__), "--rounds", "0"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 1
+    assert done.stderr == "error: argument --rounds: '0' is not a whole number from 1 up\n"
