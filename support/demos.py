@@ -75,7 +75,9 @@ def ipg_figure() -> None:
     for c, name in enumerate(classes):
         top.text(float(torch.where(labels == c)[0].float().mean()), 1.1, name, ha="center")
     for axes, weights, when in zip(panels, (before, after), ("before", "after")):
-        shading = axes.imshow(weights, cmap="Blues", vmin=0, vmax=float(after.max()), aspect="auto")
+        shading = axes.imshow(
+            weights.numpy(), cmap="Blues", vmin=0, vmax=float(after.max()), aspect="auto"
+        )
         axes.set_yticks(range(len(weights)), [f"prompt {i + 1}" for i in range(len(weights))])
         axes.set_title(f"{when} training", size=10)
     figure.colorbar(shading, ax=panels, label="attention (each row sums to 1)")
@@ -110,7 +112,7 @@ def dpa_figure() -> None:
     figure = Figure(figsize=(9, 4), layout="constrained")
     left, right = figure.subplots(1, 2)
     for name, module in modules.items():
-        on_prompt, on_tokens = attention_weights(module, lengths).T
+        on_prompt, on_tokens = attention_weights(module, lengths).numpy().T
         left.loglog(lengths, 100 * on_prompt / (on_prompt + on_tokens), "o-", label=name)
         right.semilogx(lengths, on_tokens, "o-")
     left.set(xlabel="tokens beside the 10 prompts", ylabel="the prompts' share of attention (%)")
@@ -159,7 +161,7 @@ def recursion_figure() -> None:
         axes.imshow(np.where(kept, image, 200 + np.asarray(image) // 8))
         axes.set_title(f"step {k}: {int(m.sum())} active" if k else f"all {L} tokens", size=10)
         axes.set(xticks=[], yticks=[])
-    depth = trace.active.sum(0).view(grid, grid)
+    depth = trace.active.sum(0).view(grid, grid).numpy()
     shading = last.imshow(depth, cmap=colormaps["Blues"].resampled(K + 1), vmin=-0.5, vmax=K + 0.5)
     last.set(xticks=[], yticks=[])
     last.set_title("steps taken", size=10)

@@ -6,6 +6,12 @@ import torch
 torch.set_num_threads(1)  # the models here are so small that more threads only slow them down
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    """Every test draws the same numbers, whichever tests ran before it."""
+    torch.manual_seed(0)
+
+
 def pytest_addoption(parser):
     parser.addoption(
         "--pretrained",
