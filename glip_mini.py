@@ -149,16 +149,17 @@ class Detector(Backbone):
         return torch.stack(list(map(detection_loss, output.logits, output.boxes, targets))).mean()
 
     def decode(self, output: Output, names: list[str], multilabel: bool) -> list[Prediction]:
-        """Per image, each class's best boxes after non-maximum suppression, best first."""
-        L, C = output.logits.shape[1:]
-        scores, patches = output.logits.sigmoid().mT.topk(min(L, CANDIDATES))  # [B, C, candidates]
-        labels = torch.arange(C).repeat_interleave(scores.shape[-1])
-        boxes = output.boxes.clamp(0, 1).take_along_dim(patches.flatten(1)[..., None], 1)
-        predictions = []
-        for score, box in zip(scores.flatten(1).cpu(), boxes.cpu()):
-            keep = batched_nms(box, score, labels, NMS_IOU)
-            predictions.append(Prediction(names, labels[keep], score[keep], box[keep]))
-        return predictions
+        scores, boxes = output.logits.sigmoid().cpu(), output.boxes.clamp(0, 1).cpu()
+        return [suppress(score, box, names) for score, box in zip(scores, boxes)]
+
+
+def suppress(scores: Tensor, boxes: Tensor, names: list[str]) -> Prediction:
+    """Scores [L, C] and boxes [L, 4] -> each class's best boxes after NMS, best first."""
+    best, patches = scores.T.topk(min(len(scores), CANDIDATES))  # [C, candidates]
+    labels = torch.arange(len(names)).repeat_interleave(best.shape[1])
+    best, boxes = best.flatten(), boxes[patches.flatten()]
+    keep = batched_nms(boxes, best, labels, NMS_IOU)
+    return Prediction(names, labels[keep], best[keep], boxes[keep])
 
 
 def unit(x: Tensor) -> Tensor:

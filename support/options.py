@@ -147,7 +147,11 @@ class Options:
                          choices=["channel", "scalar", "gate", "constant"])
 
     # What idpa+ adds
-    extra: str = _option("", "dev")
+    example_queries: bool = _on_off(True, "idpa+: move class vectors towards the labelled objects")
+    collage: bool = _on_off(True, "idpa+: paste objects and vary colours in training views")
+    lora: bool = _on_off(True, "idpa+: add a LoRA to the top blocks")
+    tiles: bool = _on_off(True, "idpa+: look closer when a task's boxes are small")
+    voting: bool = _on_off(True, "idpa+: merge boxes by vote, over the image and its mirror image")
 
     # ToRe and its ablations
     max_depth: int = _option(3, "K_max, recursion steps (Table 7)", type=COUNT)
@@ -160,7 +164,7 @@ class Options:
 
 
 DEFAULTS: dict[str, dict[str, Any]] = {
-    "detection": {"method": "idpa", "size": 384, "layers": 3, "tune_blocks": 3,
+    "detection": {"method": "idpa", "size": 512, "layers": 3, "tune_blocks": 3,
                   "epochs": 3.5, "batch": 1, "views_per_image": 4, "min_views": 12,
                   "max_views": 100, "zoom": 1.57},
     "classification": {"method": "tore", "size": 224, "layers": 2, "tune_blocks": 2,
