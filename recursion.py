@@ -55,18 +55,24 @@ def with_lora(block: Block, rank: int) -> Block:
     return twin
 
 
-class Gate(nn.Module):
-    """Scores each token: does it need another step?"""
+def target_shares(rate: float, K: int, device: torch.device | None = None) -> Tensor:
+    """The share of tokens meant to be active at each step: `rate`, then a fifth less each time."""
+    return rate * STAY ** torch.arange(K, device=device)
 
-    def __init__(self, width: int, K: int) -> None:
+
+class Gate(nn.Module):
+    """Scores each token against the others of its image: does it need another step?"""
+
+    def __init__(self, width: int, K: int, rate: float = 0.5) -> None:
         super().__init__()
         self.score = nn.Linear(width, 1, bias=False)
-        self.bias = nn.Parameter(torch.zeros(K))  # how choosy each step is
+        # How choosy each step is. At first it lets the target share of normal scores through.
+        self.bias = nn.Parameter(torch.special.ndtri(target_shares(rate, K).clamp(0.01, 0.99)))
 
     def forward(self, h: Tensor, step: int) -> Tensor:
-        """h [B, L, D] -> logits [B, L]. A token is judged by how it differs from its image."""
-        h = F.layer_norm(h, h.shape[-1:])
-        return self.score(h - h.mean(1, keepdim=True)).squeeze(-1).float() + self.bias[step]
+        """h [B, L, D] -> logits [B, L]."""
+        score = self.score(F.layer_norm(h, h.shape[-1:])).squeeze(-1).float()
+        return F.layer_norm(score, score.shape[-1:]) + self.bias[step]
 
 
 def straight_through(z: Tensor, noisy: bool) -> Tensor:
@@ -120,12 +126,12 @@ class Recursion(nn.Module):
 
 
 def rate_loss(trace: Trace, rate: float) -> Tensor:
-    """Pulls the active share to `rate` at step 1, and to a fifth less at each later step.
+    """Pulls each step's active share to its target.
 
     Left alone, the gate shuts: a step that is still untrained only adds noise.
     """
     share = trace.active.mean((0, 2))  # [K]
-    target = rate * STAY ** torch.arange(len(share), device=share.device)
+    target = target_shares(rate, len(share), share.device)
     return (share - target).square().mean()
 
 

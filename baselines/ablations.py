@@ -79,5 +79,5 @@ class RandomGate(nn.Module):
 def token_gate(options: Options, width: int) -> nn.Module:
     """ToRe's Table 6, and a control that it lacks."""
     if options.gate == "learned":
-        return Gate(width, options.max_depth)
+        return Gate(width, options.max_depth, options.rate)
     return OpenGate() if options.gate == "off" else RandomGate(options.rate)

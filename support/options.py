@@ -168,7 +168,7 @@ DEFAULTS: dict[str, dict[str, Any]] = {
                   "epochs": 3.5, "batch": 1, "views_per_image": 4, "min_views": 12,
                   "max_views": 100, "zoom": 1.57},
     "classification": {"method": "tore", "size": 224, "layers": 2, "tune_blocks": 2,
-                       "epochs": 2, "batch": 8, "views_per_image": 2, "min_views": 12,
+                       "epochs": 1, "batch": 4, "views_per_image": 2, "min_views": 12,
                        "max_views": 1000, "zoom": 1.15},
 }
 # fmt: on
