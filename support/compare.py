@@ -92,10 +92,10 @@ def _plan(
     loaded: dict[str, list[Task]] = {}
     plan = []
     for entry, seed in product(entries, seeds):
-        options = given | changes[entry] | {"seed": seed}
+        options: Record = given | changes[entry] | {"seed": seed}
         reading = repr([options.get(name) for name in ("seed", *in_scope("task"))])
         if reading not in loaded:
-            loaded[reading] = runs.load_tasks(Options(**options | {"resume": False}), None)
+            loaded[reading] = runs.load_tasks(Options(**options), None)
         tasks = loaded[reading]
         method = runs.configure(options, tasks[0].kind)[1].method
         settings = sorted(item for item in options.items() if item[0] not in ignored)

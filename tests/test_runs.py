@@ -324,7 +324,7 @@ def test_nothing_of_an_image_is_left_behind(kind, tmp_path, monkeypatch):
         else:
             classification_folder(folder, RED, ["a", "b"], n)
         data = files(folder)
-        start(out, [folder], "--cache-mb", 0, "--keys", 2)
+        start(out, [folder], "--cache-mb", 0, "--keys", 2, "--directions", 2)
         assert files(folder) == data
         sizes.append({name: v.shape for name, v in load_file(out / store.POOL).items()})
     assert sizes[0] == sizes[1]

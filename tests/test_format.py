@@ -1,0 +1,130 @@
+"""Stored runs: those of format 1 must always open, and a wrong one is refused by name."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from command_helpers import (
+    RED,
+    blank_figures,
+    classification_folder,
+    files,
+    predicted,
+    refusal,
+    results,
+    resume,
+    start,
+)
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+
+from predict import Predictor
+
+FIXTURES = Path(__file__).parent / "fixtures" / "format1"
+
+
+@pytest.fixture(autouse=True)
+def _blank_figures(monkeypatch):
+    blank_figures(monkeypatch)
+
+
+def assert_stored_predictions(folder, predictor, told=False):
+    stored = json.loads((folder / "predictions.json").read_bytes())
+    for name in ("0.png", "1.png"):
+        expected = [row for row in stored if row["file"] == name]
+        rows = predictor(folder / name, threshold=0, task=expected[0]["task"] if told else None)
+        for row, then in zip(rows[:5], expected, strict=True):
+            assert (row["task"], row["label"]) == (then["task"], then["label"])
+            assert row["score"] == pytest.approx(then["score"], abs=1e-3)
+            assert row.get("box", []) == pytest.approx(then.get("box", []), abs=0.05)
+
+
+@pytest.mark.parametrize(("method", "new"), [("idpa", "nuclei"), ("tore", "idrid")])
+def test_a_run_of_format_1_predicts_as_it_did_and_takes_a_new_task(method, new, tmp_path):
+    run = shutil.copytree(FIXTURES / method, tmp_path / "run")
+    assert results(run)["format_version"] == 1
+    assert_stored_predictions(run, Predictor(run, device="cpu"))
+    resume(run, [new], "--shot", 1, "--max-test", 1)
+    assert results(run)["tasks"] == [*results(FIXTURES / method)["tasks"], new]
+    assert_stored_predictions(run, Predictor(run, device="cpu"), told=True)
+
+
+@pytest.mark.parametrize(
+    ("method", "scores"),
+    [("idpa", {"FAP", "CAP", "FFP"}), ("tore", {"ACC", "F1", "BAcc", "MCC", "Forgetting"})],
+)
+def test_results_are_made_again_from_the_pool_alone(method, scores, tmp_path):
+    shutil.copy(FIXTURES / method / "pool.safetensors", tmp_path)
+    resume(tmp_path, [])
+    now, then = results(tmp_path), results(FIXTURES / method)
+    fixed = {"format_version", "settings", "tasks", "source", "routing_accuracy", "matrix"}
+    assert then.keys() >= fixed | scores
+    assert {name: now[name] for name in then} == then
+
+
+def rewrite(pool, drop=0, **header):
+    with safe_open(pool, "pt") as file:
+        header = file.metadata() | header
+    tensors = {name: v.clone() for name, v in sorted(load_file(pool).items())[drop:]}
+    save_file(tensors, pool, header)
+
+
+DAMAGE = {
+    "truncated": lambda pool: pool.write_bytes(pool.read_bytes()[:-1]),
+    "empty": lambda pool: pool.write_bytes(b""),
+    "foreign": lambda pool: save_file({"x": torch.zeros(1)}, pool),
+    "incomplete": lambda pool: rewrite(pool, drop=1),
+    "newer pool": lambda pool: rewrite(pool, format_version="99"),
+    "newer results": lambda pool: pool.with_name("results.json").write_text(
+        '{"format_version": 99}'
+    ),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_or_newer_run_is_refused_by_name(damage, tmp_path, capsys):
+    run = shutil.copytree(FIXTURES / "idpa", tmp_path / "run")
+    DAMAGE[damage](run / "pool.safetensors")
+    before = files(tmp_path)
+    for line in (
+        refusal(capsys, resume, run, []),
+        refusal(capsys, predicted, run, tmp_path / "rows.json", run / "0.png"),
+    ):
+        newer = "format version 99 is newer" in line
+        assert newer if "newer" in damage else "pool.safetensors" in line and "damaged" in line
+    assert files(tmp_path) == before
+
+
+def dinov2_folder(folder, seed, D=8):
+    """Random weights in DINOv2's layout."""
+    layer = {f"attention.attention.{name}": (D, D) for name in ("query", "key", "value")}
+    layer |= {"attention.output.dense": (D, D), "mlp.fc1": (D, D), "mlp.fc2": (D, D)}
+    layer |= {"norm1": (D,), "norm2": (D,)}
+    modules = {
+        f"encoder.layer.{i}.{name}": shape for i in range(3) for name, shape in layer.items()
+    }
+    modules |= {"layernorm": (D,), "embeddings.patch_embeddings.projection": (D, 3, 16, 16)}
+    shapes = {f"{name}.weight": shape for name, shape in modules.items()}
+    shapes |= {f"{name}.bias": (D,) for name in modules}
+    shapes |= {f"encoder.layer.{i}.layer_scale{j}.lambda1": (D,) for i in range(3) for j in (1, 2)}
+    shapes |= {"embeddings.cls_token": (1, 1, D), "embeddings.position_embeddings": (1, 5, D)}
+    config = {"model_type": "dinov2", "hidden_size": D, "num_hidden_layers": 3, "mlp_ratio": 1}
+    config |= {"num_attention_heads": 2, "patch_size": 16, "image_size": 32, "layer_norm_eps": 1e-6}
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(config))
+    torch.manual_seed(seed)
+    save_file({name: torch.randn(s) for name, s in shapes.items()}, folder / "model.safetensors")
+    return folder
+
+
+def test_weights_may_move_but_not_change(tmp_path, capsys):
+    ours, other = (dinov2_folder(tmp_path / f"weights{seed}", seed) for seed in (0, 1))
+    run, task = tmp_path / "run", classification_folder(tmp_path / "eyes", RED, ["a", "b"], 1)
+    start(run, [task], "--method", "linear", "--backbone", "pretrained", "--weights", ours)
+    command = (run, tmp_path / "rows.json", task / "test")
+    rows = predicted(*command)
+    assert rows and predicted(*command, "--weights", ours.rename(tmp_path / "moved")) == rows
+    assert "other backbone weights" in refusal(capsys, predicted, *command, "--weights", other)
+    assert "other backbone weights" in refusal(capsys, resume, run, [], "--weights", other)
