@@ -4,7 +4,7 @@
 
 The memory takes up to 10 shots per class of each task, as in the iDPA paper, where the original
 keeps a reservoir of fixed size. Images are kept at the model's input size, with their labels, and
-are augmented again when replayed. This is the only method whose run folder holds images.
+are augmented again when replayed. No other method stores training images.
 """
 
 import hashlib
@@ -45,7 +45,7 @@ class Memory(nn.Module):
         views = [View(sample, side, task) for sample in samples]
         names, boxes = zip(*(view.objects() for view in views))
         labels = [(i, task.names.index(name)) for i, found in enumerate(names) for name in found]
-        self.pixels = self.pixels.new_tensor(np.stack([view.image() for view in views]))
+        self.pixels = self.pixels.new_tensor(np.array([view.image() for view in views]))
         self.labels = self.labels.new_tensor(labels).view(-1, 2)
         self.boxes = self.boxes.new_tensor(np.concatenate(boxes))
 

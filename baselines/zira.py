@@ -53,7 +53,7 @@ class Branches(nn.Module):
 
     @torch.no_grad()
     def merge(self) -> None:
-        self.slow += self.current.pop("s") * self.current.pop("fast")
+        self.slow.add_(self.current.pop("s") * self.current.pop("fast"))
 
 
 class Sides(Hooks):
