@@ -94,7 +94,7 @@ class IDPA(Pool):
             self.instances = ablations.context(self.options, self.collect(views, trunk))
         projections = [p for name, p in self.ccpki.named_parameters() if ".W_" in name]
         scales = [p for name, p in self.ccpki.named_parameters() if ".W_" not in name]
-        ours = [{"params": scales}, {"params": projections, "lr": PROJECTION_LR}]
+        ours: Groups = [{"params": scales}, {"params": projections, "lr": PROJECTION_LR}]
         return super().begin(views, trunk) + ours
 
     @torch.no_grad()
@@ -158,7 +158,7 @@ class RecursiveExpert(Hooks):
         self.trace: Trace | None = None  # of the last batch
 
     def block(self, layer: int, block: Block, x: Tensor) -> Tensor:
-        adapted = self.blocks[str(layer)] if str(layer) in self.blocks else block
+        adapted = self.blocks[str(layer)] if str(layer) in self.blocks else block  # noqa: SIM401
         x = adapted(x)
         if self.recursion is not None and layer == self.recurs_at:
             patches, self.trace = self.recursion(adapted, x[:, 1:])

@@ -72,7 +72,7 @@ def vote(scores: Tensor, boxes: Tensor, names: list[str]) -> Prediction:
     iou = iou * (iou > NMS_IOU) * ((iou > NMS_IOU).cumsum(0) == 1)  # one vote, for the best leader
     weight = (iou > 0.6) * (best.square() + 1e-12)  # [leaders, guesses]
     boxes, labels = weight @ boxes / weight.sum(1, keepdim=True), labels[leaders]
-    score = (iou * best).topk(min(VOTERS, len(best))).values.mean(1)
+    score = (iou * best).topk(min(VOTERS, len(best))).values.sum(1) / VOTERS
 
     # A box inside or around a better one is probably a part of it, or it and its surroundings.
     low, high = torch.maximum(boxes[:, None], boxes), torch.minimum(boxes[:, None], boxes)
@@ -156,7 +156,7 @@ class IDPAPlus(IDPA):
         for view in batch.views:
             looks = [view, replace(view, flip=True)] if self.options.voting else [view]
             looks += tiles(view, per_side) if per_side > 1 else []
-            found = []
+            found: list[tuple[Tensor, Tensor]] = []
             for part in trunk.batches(looks):
                 found += map(guesses, part.views, *(x.cpu() for x in self(part, task)))
             scores, boxes = map(torch.cat, zip(*found))

@@ -202,7 +202,7 @@ class Backbone(nn.Module):
 
     @property
     def top(self) -> list[Block]:
-        return list(self.vit.blocks)[self.cut :]  # type: ignore[arg-type]
+        return list(self.vit.blocks)[self.cut :]  # type: ignore[return-value]
 
     @property
     def device(self) -> torch.device:

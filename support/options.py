@@ -184,7 +184,8 @@ def flag(name: str) -> str:
 
 def completed(given: dict[str, Any], kind: Kind, method: Any) -> Options:
     """The given options, then the recipe's, the method's, and the defaults for this kind."""
-    values = DEFAULTS[kind] | {"vocabulary": "routed" if method.isolated else "seen"}
+    values = DEFAULTS[kind].copy()
+    values |= {"vocabulary": "routed" if method.isolated else "seen"}
     values |= {"lr": method.lr[kind]} | method.defaults
     if given.get("backbone", "pretrained") != "pretrained":
         values["size"] = 128
@@ -197,6 +198,8 @@ def completed(given: dict[str, Any], kind: Kind, method: Any) -> Options:
     options = Options(**values | given)
     if options.vocabulary == "routed" and not method.isolated:
         raise InputError(f"--vocabulary routed: {options.method} shares weights, so it needs seen")
+    if options.context == "other-layer" and options.layers == 1:
+        raise InputError("--context other-layer needs --layers 2 or more")
     return replace(options, names=tuple(options.names))
 
 

@@ -75,12 +75,12 @@ def freeze(model: Backbone, device: torch.device, precision: str) -> Backbone:
 
 
 def download(kind: Kind) -> Path:
-    import huggingface_hub as hub  # slow to import, and not needed with --weights
+    from huggingface_hub import hf_hub_download  # slow to import, and not needed with --weights
 
     repo, revision = HUB[kind]
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)  # it logs every retry
     try:  # at a pinned revision, a cached file is returned without asking the network
-        paths = [hub.hf_hub_download(repo, name, revision=revision) for name in _FILES[kind]]
+        paths = [hf_hub_download(repo, name, revision=revision) for name in _FILES[kind]]
     except Exception as error:  # a dropped download raises the HTTP library's own errors
         raise InputError(
             f"cannot download {repo} ({type(error).__name__}): connect to the network, "
@@ -196,7 +196,6 @@ def _dinov2(folder: Path, config: dict, source: State, top: int) -> tuple[Backbo
 
 def clip_tokenizer(folder: Path, length: int) -> Callable[[str], list[int]]:
     """CLIP's byte-pair encoding, between its start and end tokens."""
-    start, end = "<|startoftext|>", "<|endoftext|>"
     files = str(folder / "vocab.json"), str(folder / "merges.txt")
     try:
         tokenizer = Tokenizer(models.BPE.from_file(*files, end_of_word_suffix="</w>"))
@@ -207,6 +206,7 @@ def clip_tokenizer(folder: Path, length: int) -> Callable[[str], list[int]]:
     letters = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([words, letters])
     tokenizer.add_special_tokens(["!"])  # OWL-ViT's padding token
+    start, end = (tokenizer.get_vocab()[f"<|{mark}oftext|>"] for mark in ("start", "end"))
 
     def tokenize(name: str) -> list[int]:
         ids = tokenizer.encode(name).ids
@@ -215,6 +215,6 @@ def clip_tokenizer(folder: Path, length: int) -> Callable[[str], list[int]]:
                 f"the class name {name!r} takes {len(ids)} tokens, and the text encoder's limit "
                 f"is {length - 2}: give it a shorter one with --names"
             )
-        return [tokenizer.token_to_id(start), *ids, tokenizer.token_to_id(end)]
+        return [start, *ids, end]
 
     return tokenize
