@@ -26,7 +26,7 @@ _SHAPE = Shape(width=32, depth=1, heads=2, hidden=64)
 
 def _tokens(images: list[Image.Image], grid: int) -> Tensor:
     """A stand-in for a backbone, [B, L, D]: each patch's colours under a random projection."""
-    pixels = torch.tensor(np.stack(images)).permute(0, 3, 1, 2).float()
+    pixels = torch.tensor(np.array(images)).permute(0, 3, 1, 2).float()
     pools = F.adaptive_avg_pool2d, F.adaptive_max_pool2d
     colours = torch.cat([pool(sign * pixels, grid) for pool in pools for sign in (1, -1)], 1)
     colours = colours.flatten(2).mT
@@ -69,7 +69,7 @@ def ipg_figure() -> None:
     before, after, labels, crops, classes = ipg_attention()
     figure = Figure(figsize=(10, 5.4), layout="constrained")
     top, *panels = figure.subplots(3, sharex=True, height_ratios=[1, 3, 3])
-    strip = np.hstack([crop.resize((48, 48)) for crop in crops])
+    strip = np.hstack([np.asarray(crop.resize((48, 48))) for crop in crops])
     top.imshow(strip, extent=(-0.5, len(crops) - 0.5, 0, 1), aspect="auto")
     top.set(yticks=[], xticks=[])
     for c, name in enumerate(classes):
@@ -144,7 +144,7 @@ def recursion_trace() -> tuple[Image.Image, Trace, Tensor]:
         optimizer.zero_grad()
         trace = recursion(block, h)[1]
         missed = -trace.gate[..., lesion == 1].clamp(min=1e-6).log().mean()
-        (missed + 10 * rate_loss(trace, 0.5)).backward()
+        (missed + 100 * rate_loss(trace, 0.5)).backward()
         optimizer.step()
     with torch.no_grad():
         trace = recursion.eval()(block, h)[1]
@@ -158,7 +158,7 @@ def recursion_figure() -> None:
     *panels, last = figure.subplots(1, K + 2)
     for k, (axes, m) in enumerate(zip(panels, [torch.ones(L), *trace.active])):
         kept = np.kron(m.view(grid, grid).numpy(), np.ones((image.width // grid,) * 2))[..., None]
-        axes.imshow(np.where(kept, image, 200 + np.asarray(image) // 8))
+        axes.imshow(np.where(kept, np.asarray(image), 200 + np.asarray(image) // 8))
         axes.set_title(f"step {k}: {int(m.sum())} active" if k else f"all {L} tokens", size=10)
         axes.set(xticks=[], yticks=[])
     depth = trace.active.sum(0).view(grid, grid).numpy()

@@ -43,7 +43,11 @@ def test_named_functions_exist(page):
     names = re.findall(r"`([a-z_]+(?:\.\w+)+)`", prose(page))
     assert names
     for name in names:
-        assert name.endswith(".png") or callable(pkgutil.resolve_name(name)), name
+        assert (
+            name.endswith(".png")
+            or name.startswith("self.")
+            or callable(pkgutil.resolve_name(name))
+        ), name
 
 
 def test_named_tests_exist():

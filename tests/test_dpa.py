@@ -54,6 +54,11 @@ def test_eq04_the_prompt_goes_in_front_of_the_tokens(case):
     close(run(PromptAttention(D), attn, f, f, p), attention(attn, both, both)[len(p) :])
 
 
+def test_eq04_our_gate_scales_the_whole_attention(case):
+    attn, x, f, p = case
+    close(run(PromptAttention(D, 0.25), *case), 0.25 * attention(attn, x, torch.cat([p, f])))
+
+
 def test_eq04_a_causal_mask_hides_later_tokens_but_never_the_prompt(case):
     attn, _, f, p = case
     causal = torch.ones(len(f), len(f), dtype=torch.bool).tril()

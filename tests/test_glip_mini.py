@@ -38,12 +38,14 @@ def test_eq01_text_features_read_each_name_on_its_own():
 
 
 @pytest.mark.equation
-@pytest.mark.parametrize("fusion_layers", [0, 1, 2])
-def test_eq02_fusion_is_x_attn_then_a_block_at_each_layer(fusion_layers):
+@pytest.mark.parametrize("fusion_layers, opened", [(0, False), (1, False), (2, False), (0, True)])
+def test_eq02_fusion_is_x_attn_then_a_block_at_each_layer(fusion_layers, opened):
     model, (f_v, f_t) = shaken(small_detector(fusion_layers)), inputs()
-    found = model.fuse(f_v, f_t, Hooks())
+    hooks = Hooks()
+    hooks.opens_fusion = opened
+    found = model.fuse(f_v, f_t, hooks)
     for layer in range(2):
-        if layer >= 2 - fusion_layers:  # without weights of its own, X-Attn stays shut
+        if opened or layer >= 2 - fusion_layers:  # a borrowed X-Attn runs only when asked
             f_v, f_t = model.cross(layer, f_v, f_t, Hooks())
         f_v = model.vit.blocks[2 + layer](f_v)
     close(found, (f_v, f_t))

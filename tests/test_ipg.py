@@ -41,14 +41,14 @@ def test_eq06_a_widened_box_stops_at_the_edge():
 
 @pytest.mark.equation
 def test_eq06_each_layer_pools_from_its_own_input():
-    (method, trunk), task = set_up(IDPA, "detection", gamma=1.5), two_tasks("detection")[0]
+    (method, trunk), task = set_up(IDPA, "detection", gamma=3), two_tasks("detection")[0]
     method.grow(task)
     views = training_views(task, method.options)
     method.begin(views, trunk)
     batch = trunk(views)
     f_v, boxes = batch.features, [target.boxes for target in batch.targets(task.names)]
     for layer, block in enumerate(method.model.top):  # the gates are still shut
-        expected = instance_features(block.attn.norm(f_v)[:, 1:], boxes, 1.5)
+        expected = instance_features(block.attn.norm(f_v)[:, 1:], boxes, 3)
         close(method.instances[f"t2v_{layer}"], expected)
         close(method.instances[f"v2t_{layer}"], expected)
         f_v = Hooks().block(layer, block, f_v)

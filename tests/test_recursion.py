@@ -33,16 +33,17 @@ def frozen_block():
 
 
 def token_by_token(recursion, block, h):
-    """One image [L, D] -> its tokens after the loop, and the steps that each took."""
-    tokens, depth = list(h), [0] * len(h)
+    """One image [L, D] -> its tokens after the loop, the steps each took, and the gate's logits."""
+    tokens, depth, logits = list(h), [0] * len(h), []
     for k, e_k in enumerate(recursion.e):
         before = torch.stack(tokens)
         z = recursion.gate((before + e_k)[None], k)[0]
+        logits.append(z)
         for i, token in enumerate(before):
             if depth[i] == k and z[i] > 0:
                 new = block_row(block, token + e_k, before + e_k)
                 tokens[i], depth[i] = token + recursion.s * (new - token), k + 1
-    return torch.stack(tokens), depth
+    return torch.stack(tokens), depth, torch.stack(logits)
 
 
 @both_forms
@@ -59,6 +60,19 @@ def test_r1_the_active_set_only_shrinks(training):
     m = recursion(frozen_block(), torch.randn(4, 50, D))[1].active
     assert set(m.unique().tolist()) == {0, 1}
     assert (m[:, 1:] <= m[:, :-1]).all() and 0 < m[:, -1].sum() < m[:, 0].sum() < 200
+
+
+def test_r1_the_gate_scores_a_token_against_the_others_of_its_image():
+    gate, h = shaken(Gate(D, K)), torch.randn(2, L, D)
+    for tokens, z in zip(h, gate(h, 1)):
+        raw = torch.cat([gate.score((t - t.mean()) / t.std(correction=0)) for t in tokens])
+        close(z, (raw - raw.mean()) / raw.std(correction=0) + gate.bias[1], atol=1e-3)
+
+
+def test_r1_a_new_gate_lets_the_target_shares_through():
+    gate, h = Gate(D, K, rate=0.75), torch.randn(8, 500, D)
+    shares = [(gate(h, k) > 0).float().mean().item() for k in range(K)]
+    assert shares == pytest.approx([0.75, 0.6, 0.48], abs=0.02)
 
 
 def test_r1_the_gate_is_hard_going_forward_and_a_sigmoid_going_back():
@@ -99,8 +113,9 @@ def test_r2_equals_a_token_by_token_loop():
     out, trace = recursion(block, h)
     assert len(trace.active.sum(1).unique()) > 2
     for b in range(3):
-        tokens, depth = token_by_token(recursion, block, h[b])
+        tokens, depth, logits = token_by_token(recursion, block, h[b])
         close(out[b], tokens)
+        close(trace.gate[b], logits.sigmoid())
         assert trace.active[b].sum(0).tolist() == depth
 
 
