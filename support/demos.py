@@ -139,6 +139,7 @@ def recursion_trace() -> tuple[Image.Image, Trace, Tensor]:
     image, grid, D, K = sample.load(), 16, _SHAPE.width, 3
     h, lesion = _tokens([image], grid), _on_lesion(sample, grid)
     block, recursion = Block(_SHAPE).requires_grad_(False), Recursion(D, K, Gate(D, K))
+    recursion.eval()  # no noise, so that the shares it is trained to are the ones drawn
     optimizer = torch.optim.Adam(recursion.parameters(), 0.03)
     for _ in range(100):
         optimizer.zero_grad()
@@ -147,7 +148,7 @@ def recursion_trace() -> tuple[Image.Image, Trace, Tensor]:
         (missed + 100 * rate_loss(trace, 0.5)).backward()
         optimizer.step()
     with torch.no_grad():
-        trace = recursion.eval()(block, h)[1]
+        trace = recursion(block, h)[1]
     return image, Trace(trace.active[0], trace.gate[0]), lesion
 
 
