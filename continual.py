@@ -137,7 +137,7 @@ class Method(nn.Module):
 
     def is_familiar(self, similarity: float) -> bool:
         """Is an image within a few of the tasks' own radii of some key?"""
-        return 1 - similarity < FAMILIAR * self.radius()
+        return 1 - similarity < FAMILIAR * max(self.radius(), 0.02)  # one view has no radius
 
     def crowded(self) -> list[str]:
         """The earlier tasks whose images the newest may take."""

@@ -74,7 +74,8 @@ def _objects(sample: Sample) -> list[tuple[int, int]]:
 def long_tail(samples: Sequence[Sample], ratio: float, seed: int) -> list[Sample]:
     """Thin the images so that class sizes fall geometrically, by `ratio` from first to last.
 
-    The seed sets the order of the classes. An image with several labels goes by its rarest.
+    The seed sets the order of the classes, except that a large one must lead. A class that is
+    already below its share is kept whole. An image with several labels goes by its rarest.
     """
     rng = random.Random(seed)
     counts = Counter(label for sample in samples for label in sample.labels)
@@ -82,6 +83,8 @@ def long_tail(samples: Sequence[Sample], ratio: float, seed: int) -> list[Sample
     for sample in rng.sample(samples, len(samples)):
         groups.setdefault(min(sample.labels, key=counts.__getitem__, default=-1), []).append(sample)
     order = rng.sample(sorted(groups), len(groups))
+    largest = max(map(len, groups.values()))
+    order.insert(0, order.pop([2 * len(groups[c]) >= largest for c in order].index(True)))
     head, kept = len(groups[order[0]]), []
     for rank, label in enumerate(order):
         kept += groups[label][: max(1, round(head * ratio ** (-rank / max(len(order) - 1, 1))))]

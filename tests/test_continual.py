@@ -200,3 +200,8 @@ def test_features_are_the_same_from_memory_and_from_disk():
 def test_training_that_diverges_is_an_error():
     with pytest.raises(InputError, match="night: training diverged"):
         learned(IDPA, "detection", lr=1e30)
+
+
+def test_a_task_of_one_view_still_finds_a_similar_image_familiar():
+    method = pool_with_keys([F.normalize(torch.randn(1, D), dim=-1)], keys=4)
+    assert method.is_familiar(0.98) and not method.is_familiar(0.8)

@@ -143,3 +143,11 @@ def test_the_papers_seeds_give_the_orders_of_its_table_9(seed):
 def test_other_seeds_shuffle_the_tasks():
     assert order(1) == order(1) != order(2) != order(0)
     assert sorted(order(1)) == sorted(order(0))
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_long_tail_does_not_collapse_when_the_seed_puts_a_rare_class_first(seed):
+    labels = [0] * 100 + [1] * 30 + [2] * 5
+    samples = [Sample(f"{i:03}", str(i), None, (1, 1), (c,)) for i, c in enumerate(labels)]
+    kept = [sample.labels[0] for sample in long_tail(samples, 10, seed)]
+    assert [kept.count(c) for c in range(3)] in ([100, 30, 5], [100, 10, 5])
