@@ -23,6 +23,7 @@ ABSENT = -30.0  # the logit of a class that a head has never met
 class Classifier(Backbone):
     mean, std = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
     heads = ()
+    routing_height = 0.75
 
     def __init__(self, vit: ViT, top: int) -> None:
         super().__init__(vit, top)

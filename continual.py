@@ -224,6 +224,7 @@ def learn(method: Method, task: Task, trunk: Trunk, stream: Sequence[Task] = ())
         groups.append({"params": list(method.head(-1).parameters()), "lr": HEAD_LR})
         descend(method, groups, views, trunk, random.Random(seed))
     method.end(views, trunk)
+    queries = queries[: max(len(task.train), options.min_views)]  # unaugmented, if there are enough
     method.keys[-1].fit(queries, options.keys, options.directions)
     return sum(p.numel() for group in groups for p in group["params"])
 

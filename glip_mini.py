@@ -71,6 +71,7 @@ class TextClasses(Classes):
 class Detector(Backbone):
     mean, std = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
     heads = ("merge_norm", "to_class", "shift", "scale", "box_mlp", "to_box")
+    routing_height = 0.5  # higher layers know more of the objects, and less of the modality
 
     def __init__(self, vit: ViT, text: TextEncoder, top: int, fusion_layers: int = 0) -> None:
         """`fusion_layers` of the last blocks have X-Attn weights of their own."""

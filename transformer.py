@@ -190,6 +190,7 @@ class Backbone(nn.Module):
     mean: tuple[float, float, float]  # of the pixels it was pretrained on
     std: tuple[float, float, float]
     heads: tuple[str, ...]  # the modules after the last block
+    routing_height: float  # the share of the blocks below the layer that routing reads
     class_width: int  # E
     identity = ""  # names the weights, so that a stored run can refuse others
 
@@ -197,7 +198,7 @@ class Backbone(nn.Module):
         super().__init__()
         self.vit, self.width = vit, vit.shape.width
         self.cut = vit.shape.depth - top  # the first block of the top
-        self.key_depth = 3 * vit.shape.depth // 4  # routing reads here, wherever the cut is
+        self.key_depth = max(1, int(self.routing_height * vit.shape.depth))  # wherever the cut is
         self.register_buffer("pixel", torch.tensor([self.mean, self.std], device="cpu"), False)
 
     @property

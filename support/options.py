@@ -116,7 +116,7 @@ class Options:
                               "seen; default: routed if each task has its own expert)",
                               choices=["routed", "seen"])
     keys: int = _option(4, "routing keys per task (papers: 1)", type=COUNT)
-    directions: int = _option(16, "directions of a task's own variety that the router forgives "
+    directions: int = _option(32, "directions of a task's own variety that the router forgives "
                               "(papers: 0)", type=_number(int, 0))
 
     # Training, alike for all methods
