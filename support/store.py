@@ -151,9 +151,11 @@ def settings(record: Record) -> Record:
 def load_pool(folder: Path, method: Method, record: Record) -> None:
     """Grow a new method to the stored tasks, and fill it."""
     if method.model.identity != record["backbone"]:
+        tiny = method.options.backbone == "tiny"
+        mend = "set NANOMEDCL_CACHE to their folder" if tiny else "give those with --weights"
         raise InputError(
             f"{folder}: it was trained on other backbone weights ({record['backbone'][:12]}, "
-            f"not {method.model.identity[:12]}); give those with --weights"
+            f"not {method.model.identity[:12]}); {mend}"
         )
     for task in record["tasks"]:
         method.grow(Task(**task))

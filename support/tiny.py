@@ -81,6 +81,11 @@ def _fill(detector: Detector, path: Path) -> None:
 
 def load(kind: Kind, top: int, pretrained: bool, device: torch.device) -> Backbone:
     """The model, on the CPU. `device` is where to pretrain it, if that is still to do."""
+    if pretrained and kind == "detection" and top < FUSION_LAYERS:  # the trunk runs no X-Attn
+        raise InputError(
+            f"--backbone tiny has {FUSION_LAYERS} fusion layers, so --layers and --tune-blocks "
+            "cannot be fewer"
+        )
     detector = random_detector(top)
     detector.identity = "random-1"
     if pretrained:

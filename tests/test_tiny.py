@@ -136,3 +136,8 @@ def test_a_name_that_is_too_long_is_refused():
     assert len(tiny.tokenize("a" * 63)) == tiny.LENGTH
     with pytest.raises(InputError, match="takes 64 bytes"):
         tiny.tokenize("é" * 32)
+
+
+def test_a_top_that_would_skip_a_pretrained_fusion_layer_is_refused():
+    with pytest.raises(InputError, match="3 fusion layers"):
+        tiny.load("detection", 2, True, torch.device("cpu"))
