@@ -79,9 +79,9 @@ class Attention(nn.Module):
     def _few_keys(self, x: Tensor, context: Tensor) -> Tensor:
         H, D = self.heads, x.shape[-1]
         k = self.split(self.k(context)) / math.sqrt(D / H)  # [B, H, keys, d]
-        v = self.split(self.v(context))
+        own_channels = torch.eye(H, device=x.device).repeat_interleave(D // H, 1)  # [H, D]
         folded_k = torch.einsum("bhkd,hdD->bhkD", k, self.q.weight.view(H, -1, D)).flatten(1, 2)
-        folded_v = torch.einsum("bhkd,Dhd->bhkD", v, self.out.weight.view(D, H, -1)).flatten(1, 2)
+        folded_v = self.out(self.v(context)[:, None] * own_channels[:, None]).flatten(1, 2)
         bias = (k * self.q.bias.view(H, 1, -1)).sum(-1).flatten(1)  # [B, H·keys]
         scores = (x @ folded_k.mT + bias[:, None]).unflatten(-1, (H, -1))  # [B, L, H, keys]
         return scores.softmax(-1).flatten(2) @ folded_v

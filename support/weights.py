@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from classifier import Classifier
 from glip_mini import Detector, TextEncoder
-from support import tiny
+from support import packed, tiny
 from support.options import Options
 from support.samples import InputError, Kind
 from transformer import Backbone, Shape, ViT
@@ -67,10 +67,15 @@ def native_bf16(device: torch.device) -> bool:
 
 def freeze(model: Backbone, device: torch.device, precision: str) -> Backbone:
     model.requires_grad_(False).eval().to(device)
-    if precision == "bf16" or (precision == "auto" and native_bf16(device)):
-        for name, module in model.named_modules():
-            if isinstance(module, nn.Linear) and name.startswith(("vit.", "text.")):
+    half = precision == "bf16" or (precision == "auto" and native_bf16(device))
+    # Packing gains nothing on a narrow model, and emulated bf16 has no packed product.
+    pack = device.type == "cpu" and model.width >= 384 and packed.is_available()
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Linear) and name.startswith(("vit.", "text.", "box_mlp.")):
+            if half:
                 module.bfloat16()
+            if pack and (not half or native_bf16(device)) and not name.startswith("text."):
+                packed.pack(module)
     return model
 
 
