@@ -29,8 +29,10 @@ def test_outputs_and_gradients_equal_the_plain_layers(shape, bias, dtype):
     plain, fast = pair(bias, dtype)
     x = torch.randn(*shape, 96, dtype=dtype)[..., ::2].requires_grad_()  # not contiguous
     upstream = torch.randn(80, dtype=dtype).expand(*shape, -1)
-    torch.testing.assert_close(fast(x), plain(x))
-    torch.testing.assert_close(*(torch.autograd.grad(f(x), x, upstream) for f in (fast, plain)))
+    (gradient,) = torch.autograd.grad(y := fast(x), x, upstream)
+    plain.double()  # the exact answer, rounded once
+    torch.testing.assert_close(y, plain(x.double()).to(dtype))
+    torch.testing.assert_close(gradient, (upstream.double() @ plain.weight).to(dtype))
 
 
 def test_substituted_weights_are_used_and_trained():
