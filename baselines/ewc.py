@@ -54,8 +54,11 @@ class EWC(Sequential):
         loss = super().loss(batch, trunk)
         if self.anchor is None:
             return loss
-        drift = flat(self.weights()) - self.anchor
-        return loss + self.fisher @ drift.square() / (2 * REACH * self.options.lr)
+        weights = [p.flatten() for p in self.weights()]  # one long vector would be much slower
+        sizes = [len(p) for p in weights]
+        parts = zip(self.fisher.split(sizes), weights, self.anchor.split(sizes))
+        penalty = sum(f @ (p - anchor).square() for f, p, anchor in parts)
+        return loss + penalty / (2 * REACH * self.options.lr)
 
     def end(self, views: list[View], trunk: Trunk) -> None:
         self.anchor, f = None, torch.zeros_like(self.fisher)
