@@ -26,6 +26,7 @@ LAMBDA = 1.0
 
 
 class DualPrompt(Method):
+    lr = {"detection": 0.1, "classification": 0.03}
     routes = True
 
     def __init__(self, model: Backbone, options: Options) -> None:

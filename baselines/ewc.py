@@ -33,6 +33,7 @@ def flat(tensors: Iterable[Tensor]) -> Tensor:
 
 
 class EWC(Sequential):
+    lr = {"detection": 3e-5, "classification": 1e-4}
     fisher: Tensor  # F, one number per entry of `weights`
 
     def __init__(self, model: Backbone, options: Options) -> None:

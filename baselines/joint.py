@@ -18,6 +18,7 @@ from support.samples import InputError
 
 
 class Joint(Sequential):
+    lr = {"detection": 1e-4, "classification": 1e-4}
     at_once = True
 
     def views(self, task: Task, stream: Sequence[Task], trunk: Trunk) -> list[View]:

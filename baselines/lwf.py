@@ -35,6 +35,8 @@ def distillation(z: Tensor, z_old: Tensor, sigmoid: bool) -> Tensor:
 
 
 class LwF(Sequential):
+    lr = {"detection": 1e-5, "classification": 3e-5}
+
     def __init__(self, model: Backbone, options: Options) -> None:
         super().__init__(model, options)
         self.recorded: dict[Hashable, Tensor] = {}  # z_old of each view

@@ -35,6 +35,8 @@ class GatedPrefix(Prefix):
 
 
 class NoRGa(Pool):
+    lr = {"detection": 0.3, "classification": 0.01}
+
     def __init__(self, model: Backbone, options: Options) -> None:
         super().__init__(model, options)
         self.gates = nn.Parameter(torch.ones(len(model.top), 2))  # α and τ

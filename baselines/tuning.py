@@ -46,7 +46,7 @@ def fill_cache(views: list[View], trunk: Trunk) -> None:
 
 
 class Sequential(Method):
-    lr = {"detection": 1e-4, "classification": 1e-4}
+    lr = {"detection": 3e-5, "classification": 3e-5}
     paper_lr = 1e-4
 
     def __init__(self, model: Backbone, options: Options) -> None:

@@ -14,6 +14,7 @@ from support.cache import Trunk
 
 
 class WiseFT(Sequential):
+    lr = {"detection": 1e-4, "classification": 1e-4}
     alpha = 0.5
 
     @torch.no_grad()

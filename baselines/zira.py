@@ -67,7 +67,7 @@ class Sides(Hooks):
 
 
 class ZiRa(Method):
-    lr = {"detection": 1e-3, "classification": 1e-3}
+    lr = {"detection": 3e-4, "classification": 1e-3}
     paper_lr = 1e-3
 
     def __init__(self, model: Backbone, options: Options) -> None:
