@@ -28,7 +28,7 @@ class Expert(nn.Module):
 
 
 class SPrompts(Pool):
-    lr = {"detection": 0.1, "classification": 0.03}
+    lr = {"detection": 0.1, "classification": 0.1}
 
     def new_expert(self, task: Task) -> nn.Module:
         return Expert(len(self.model.top), self.options.prompt_length, self.model.width)
