@@ -45,7 +45,7 @@ REAL = Sizes(
     text=Shape(512, 12, 8, 2048),
     classifier=Shape(384, 1, 6, 1536, silu=False),
     patch=32,
-    sides=tuple(dict.fromkeys([DEFAULTS["detection"]["size"], 384, 512, 768])),
+    sides=tuple(dict.fromkeys([DEFAULTS["detection"]["size"], 256, 384, 512, 768])),
     tokens=256,
     matrix=2048,
 )
