@@ -62,7 +62,7 @@ def test_x_attn_is_trained_like_every_matrix_but_the_patch_filters(made):
 @pytest.mark.parametrize("kind", ["detection", "classification"])
 def test_cached_weights_are_loaded_and_not_pretrained_again(cached, kind, monkeypatch):
     monkeypatch.setattr(tiny, "pretrain", None)
-    model, stored = tiny.load(kind, 2, True, CPU), load_file(cached)
+    model, stored = tiny.load(kind, 3, True, CPU), load_file(cached)
     assert all(torch.equal(p, stored[name]) for name, p in model.state_dict().items())
     assert model.identity == hashlib.sha256(cached.read_bytes()).hexdigest()
 
