@@ -79,8 +79,9 @@ class Attention(nn.Module):
     def _few_keys(self, x: Tensor, context: Tensor) -> Tensor:
         H, D = self.heads, x.shape[-1]
         k = self.split(self.k(context)) / math.sqrt(D / H)  # [B, H, keys, d]
-        own_channels = torch.eye(H, device=x.device).repeat_interleave(D // H, 1)  # [H, D]
         folded_k = torch.einsum("bhkd,hdD->bhkD", k, self.q.weight.view(H, -1, D)).flatten(1, 2)
+        # W_o of a value with all but one head's channels zeroed is that head's share of the output.
+        own_channels = torch.eye(H, device=x.device).repeat_interleave(D // H, 1)  # [H, D]
         folded_v = self.out(self.v(context)[:, None] * own_channels[:, None]).flatten(1, 2)
         bias = (k * self.q.bias.view(H, 1, -1)).sum(-1).flatten(1)  # [B, H·keys]
         scores = (x @ folded_k.mT + bias[:, None]).unflatten(-1, (H, -1))  # [B, L, H, keys]

@@ -68,15 +68,20 @@ def native_bf16(device: torch.device) -> bool:
 def freeze(model: Backbone, device: torch.device, precision: str) -> Backbone:
     model.requires_grad_(False).eval().to(device)
     half = precision == "bf16" or (precision == "auto" and native_bf16(device))
+    if half:
+        for layer in _linears(model, "vit.", "box_mlp.", "text."):
+            layer.bfloat16()
     # Packing gains nothing on a narrow model, and emulated bf16 has no packed product.
-    pack = device.type == "cpu" and model.width >= 384 and packed.is_available()
-    for name, module in model.named_modules():
-        if isinstance(module, nn.Linear) and name.startswith(("vit.", "text.", "box_mlp.")):
-            if half:
-                module.bfloat16()
-            if pack and (not half or native_bf16(device)) and not name.startswith("text."):
-                packed.pack(module)
+    can_pack = device.type == "cpu" and packed.is_available() and (not half or native_bf16(device))
+    if can_pack and model.width >= 384:
+        for layer in _linears(model, "vit.", "box_mlp."):
+            packed.pack(layer)
     return model
+
+
+def _linears(model: nn.Module, *prefixes: str) -> list[nn.Linear]:
+    modules = model.named_modules()
+    return [m for name, m in modules if isinstance(m, nn.Linear) and name.startswith(prefixes)]
 
 
 def download(kind: Kind) -> Path:
