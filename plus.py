@@ -1,10 +1,11 @@
-"""idpa+: iDPA with five additions that are ours, not the paper's. Each has a switch.
+"""idpa+: iDPA with six additions that are ours, not the paper's. Each has a switch.
 
     --example-queries   a class vector is moved towards the patches that hold the labelled objects
     --collage           training views get pasted copies of the objects, and other colours
     --lora              the expert also has a LoRA in the top blocks
     --tiles             a task whose boxes are small is also trained and searched in close-ups
     --voting            patches vote on each box, in the image and in its mirror image
+    --outlines          a second frozen ViT, with finer patches, corrects each box and its score
 
 Experts stay isolated, and the router is unchanged.
 """
@@ -24,6 +25,7 @@ from data import Batch, Prediction, Task, View, area, augment, seed_of, training
 from glip_mini import NMS_IOU, Detector, suppress
 from methods import IDPA, PromptExpert
 from recursion import with_lora
+from support import outlines
 from support.cache import Trunk
 from support.collage import Donor, close_up, collage
 from support.options import Options
@@ -97,13 +99,19 @@ class PlusExpert(PromptExpert):
         self.blocks = nn.ModuleList(with_lora(b, options.rank) for b in model.top if options.lora)
         self.register_buffer("examples", torch.zeros(len(task.names), model.class_width))
         self.register_buffer("tiles", torch.tensor(1))  # per side
+        if options.outlines:
+            self.register_buffer("outline", torch.zeros(0, 0))  # a ridge regression's weights
 
     def block(self, layer: int, block: Block, x: Tensor) -> Tensor:
         return super().block(layer, self.blocks[layer] if self.blocks else block, x)  # type: ignore[arg-type]
 
 
 class IDPAPlus(IDPA):
-    defaults = {"size": 384, "epochs": 2}
+    defaults = {"size": 512, "epochs": 2}
+
+    def __init__(self, model: Detector, options: Options) -> None:
+        super().__init__(model, options)
+        self.fine = outlines.Patches(options) if options.outlines else None
 
     def new_expert(self, task: Task) -> nn.Module:
         return PlusExpert(self.model, self.options, task)
@@ -146,6 +154,13 @@ class IDPAPlus(IDPA):
                 total.index_add_(0, target.labels, e[fitting] - e.mean(0))
         return F.normalize(total, dim=-1)
 
+    def end(self, views: list[View], trunk: Trunk) -> None:
+        if self.fine:
+            task = self.tasks[-1]
+            weights = outlines.fit(self.fine, training_views(task, self.options), task.names)
+            self.experts[-1].outline = weights.to(self.model.device)
+        super().end(views, trunk)
+
     def classes(self, task: int) -> Tensor:
         own = dict(zip(self.tasks[task].names, self.experts[task].examples))
         f_t = super().classes(task)
@@ -161,5 +176,12 @@ class IDPAPlus(IDPA):
                 found += map(guesses, part.views, *(x.cpu() for x in self(part, task)))
             scores, boxes = map(torch.cat, zip(*found))
             merge = vote if self.options.voting else suppress
-            predictions.append(merge(scores, boxes, self.names(task)))
+            predictions.append(self.outlined(merge(scores, boxes, self.names(task)), view, task))
         return predictions
+
+    def outlined(self, found: Prediction, view: View, task: int) -> Prediction:
+        if not self.fine:
+            return found
+        maps = outlines.class_maps(self.fine(view), self.experts[task].outline.cpu())
+        own = dict(zip(self.tasks[task].names, maps))  # another task's class stands out nowhere
+        return outlines.outlined(found, torch.stack([own.get(n, 0 * maps[0]) for n in found.names]))

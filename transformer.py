@@ -215,11 +215,15 @@ class Backbone(nn.Module):
         half = self.vit.embed.weight.dtype == torch.bfloat16
         return torch.autocast("cuda" if self.vit.cls.is_cuda else "cpu", torch.bfloat16, half)
 
+    def tokens(self, images: Tensor) -> Tensor:
+        """Bytes [B, 3, side, side] -> the first block's input [B, 1 + L, D]."""
+        mean, std = self.get_buffer("pixel")[:, :, None, None]
+        return self.vit.tokens((images / 255 - mean) / std)
+
     def trunk(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """Bytes [B, 3, side, side] -> features [B, 1 + L, D] and Eq. 5's unit query [B, D]."""
-        mean, std = self.get_buffer("pixel")[:, :, None, None]
         with self.autocast():
-            x = features = self.vit.tokens((images / 255 - mean) / std)
+            x = features = self.tokens(images)
             for depth, block in enumerate(self.vit.blocks[: max(self.cut, self.key_depth)], 1):
                 x = block(x)
                 if depth == self.cut:

@@ -152,6 +152,8 @@ class Options:
     lora: bool = _on_off(True, "idpa+: add a LoRA to the top blocks")
     tiles: bool = _on_off(True, "idpa+: look closer when a task's boxes are small")
     voting: bool = _on_off(True, "idpa+: merge boxes by vote, over the image and its mirror image")
+    outlines: bool = _on_off(True, "idpa+: move edges and scores by a map from DINOv2's finer "
+                             "patches")
 
     # ToRe and its ablations
     max_depth: int = _option(3, "K_max, recursion steps (Table 7)", type=COUNT)

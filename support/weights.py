@@ -84,7 +84,7 @@ def _linears(model: nn.Module, *prefixes: str) -> list[nn.Linear]:
     return [m for name, m in modules if isinstance(m, nn.Linear) and name.startswith(prefixes)]
 
 
-def download(kind: Kind) -> Path:
+def download(kind: Kind, remedy: str = "give --weights DIR, or try --backbone tiny") -> Path:
     from huggingface_hub import hf_hub_download  # slow to import, and not needed with --weights
 
     repo, revision = HUB[kind]
@@ -93,8 +93,7 @@ def download(kind: Kind) -> Path:
         paths = [hf_hub_download(repo, name, revision=revision) for name in _FILES[kind]]
     except Exception as error:  # a dropped download raises the HTTP library's own errors
         raise InputError(
-            f"cannot download {repo} ({type(error).__name__}): connect to the network, "
-            "give --weights DIR, or try --backbone tiny"
+            f"cannot download {repo} ({type(error).__name__}): connect to the network, {remedy}"
         ) from error
     return Path(paths[0]).parent
 

@@ -89,7 +89,9 @@ def test_smaller_boxes_get_more_tiles(side, per_side):
     assert method.experts[0].tiles == per_side
 
 
-@pytest.mark.parametrize("switch", ["example_queries", "collage", "lora", "tiles", "voting"])
+@pytest.mark.parametrize(
+    "switch", ["example_queries", "collage", "lora", "tiles", "voting", "outlines"]
+)
 def test_each_switch_changes_the_answer(switch):
     task = square_task(26)
     on, off = (trained(task, **{switch: value}) for value in (True, False))
