@@ -107,7 +107,7 @@ class PlusExpert(PromptExpert):
 
 
 class IDPAPlus(IDPA):
-    defaults = {"size": 512, "epochs": 2}
+    defaults = {"epochs": 2}
 
     def __init__(self, model: Detector, options: Options) -> None:
         super().__init__(model, options)
