@@ -130,6 +130,9 @@ class View:
         image = image.resize((self.side, self.side), Image.Resampling.BICUBIC, rest)
         return image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if self.flip else image
 
+    def pixels(self) -> Tensor:
+        return torch.from_numpy(np.array(self.image()))  # [side, side, 3], bytes
+
     def objects(self) -> tuple[list[str], np.ndarray]:
         """The names and boxes in view. A box that is mostly cut off is left out."""
         assert self.task is not None

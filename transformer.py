@@ -215,15 +215,15 @@ class Backbone(nn.Module):
         half = self.vit.embed.weight.dtype == torch.bfloat16
         return torch.autocast("cuda" if self.vit.cls.is_cuda else "cpu", torch.bfloat16, half)
 
-    def tokens(self, images: Tensor) -> Tensor:
-        """Bytes [B, 3, side, side] -> the first block's input [B, 1 + L, D]."""
+    def normalised(self, images: Tensor) -> Tensor:
+        """Bytes [B, 3, side, side] -> pixels on the scale that the ViT was pretrained on."""
         mean, std = self.get_buffer("pixel")[:, :, None, None]
-        return self.vit.tokens((images / 255 - mean) / std)
+        return (images / 255 - mean) / std
 
     def trunk(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """Bytes [B, 3, side, side] -> features [B, 1 + L, D] and Eq. 5's unit query [B, D]."""
         with self.autocast():
-            x = features = self.tokens(images)
+            x = features = self.vit.tokens(self.normalised(images))
             for depth, block in enumerate(self.vit.blocks[: max(self.cut, self.key_depth)], 1):
                 x = block(x)
                 if depth == self.cut:

@@ -14,7 +14,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import IO
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,10 +21,6 @@ from data import Batch, View
 from transformer import Backbone
 
 SPARE_DISK = 2**30  # bytes that are left free
-
-
-def _pixels(view: View) -> Tensor:
-    return torch.from_numpy(np.array(view.image()))  # [side, side, 3], bytes
 
 
 class Trunk:
@@ -49,7 +44,7 @@ class Trunk:
 
             def decode(chunk: Sequence[View]) -> dict:
                 missing = {view.key: view for view in chunk if not self._has(view.key)}
-                return {key: threads.submit(_pixels, view) for key, view in missing.items()}
+                return {key: threads.submit(view.pixels) for key, view in missing.items()}
 
             coming = decode(views[:size])
             for start in range(0, len(views), size):

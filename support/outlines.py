@@ -11,7 +11,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -48,9 +47,9 @@ class Patches:
     def __call__(self, view: View) -> Tensor:
         """-> [L, D], the layers side by side, on the CPU."""
         model, layers = self.model, []
-        image = torch.from_numpy(np.array(replace(view, side=self.side).image()))
+        image = replace(view, side=self.side).pixels().to(model.device).permute(2, 0, 1)
         with model.autocast():
-            x = model.tokens(image.to(model.device).permute(2, 0, 1)[None])
+            x = model.vit.tokens(model.normalised(image[None]))
             for block in model.vit.blocks:
                 layers.append(x := block(x))
         read = [layers[round(height * len(layers)) - 1][0, 1:] for height in HEIGHTS]

@@ -63,9 +63,8 @@ class RotatedAdam(torch.optim.Optimizer):
 
 
 def _pixels(model: Detector, images: Sequence[Any]) -> Tensor:
-    mean, std = model.get_buffer("pixel")[:, :, None, None]
     pixels = torch.from_numpy(np.stack(images)).to(model.device).permute(0, 3, 1, 2).contiguous()
-    return (pixels / 255 - mean) / std  # [B, 3, side, side]
+    return model.normalised(pixels)  # [B, 3, side, side]
 
 
 def _waves(places: Tensor) -> Tensor:

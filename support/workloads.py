@@ -167,12 +167,11 @@ class Workloads:
         ours, pixels, B = self.models[precision], self.pixels(self.side), self.batch
         dtype = ours.vit.embed.weight.dtype
         peer = copy.deepcopy(self._peer).to(self.device, dtype).requires_grad_(False).eval()
-        mean, std = ours.get_buffer("pixel")[:, :, None, None]
         rows = [(ours.text.tokenize(name) + [0] * _LENGTH)[:_LENGTH] for name in NAMES]
         ids = torch.tensor(rows * B, device=self.device)  # it wants the names once per image
 
         def normalised() -> Tensor:
-            return ((pixels / 255 - mean) / std).to(dtype)
+            return ours.normalised(pixels).to(dtype)
 
         def forward() -> Any:
             return peer(ids, normalised(), (ids > 0).long(), interpolate_pos_encoding=True)
