@@ -1,18 +1,18 @@
 """Learning tasks one after another: the loop, the pool of experts, and routing (iDPA Eq. 5).
 
-    for each task:   grow -> begin -> gradient steps -> end -> keys -> score every task so far
-
 Only the current task's images are at hand. A method that shares weights between tasks overwrites
 what it knew. A `Pool` instead gives each task a small expert, freezes it, and stores *keys* that
 describe the task's images. A test image comes with no task id, so the router finds it an expert:
 
     s = argmax_i ⟨Φv(x), K_i⟩                                                        Eq. 5
 
-An expert cannot forget. All that a pool can lose is an image sent to the wrong one.
+While an expert scores only its own task's names, it cannot forget: all that a pool can lose is an
+image sent to the wrong one. Under `--vocabulary seen`, later tasks' names compete with its own.
 """
 
 import math
 import random
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -21,15 +21,100 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from data import Batch, Prediction, Task, View, seed_of, training_views
-from support.cache import Trunk
-from support.options import Options
-from support.samples import InputError, Sample
+from data import Answer, Batch, InputError, Prediction, Sample, Task, View, seed_of, training_views
+from metrics import score
+from options import Options
 from transformer import Backbone, Classes, Hooks, Output
+from trunk import Trunk
 
 Groups = list[dict[str, Any]]  # the optimiser's: {"params": ...}, with "lr" where it differs
-FAMILIAR = 2.5  # radii
 HEAD_LR = 3e-4  # a classifier's head starts as a fitted probe, and needs only nudging
+FAMILIAR = 2.5  # radii from a key, within which most of a task's own images lie
+MINOR = 0.003  # a direction with this share of a task's variance is half discounted
+
+
+class Row(NamedTuple):
+    """Where things stand after one more task. Tasks go by their number."""
+
+    scores: dict[int, dict[str, Any]]
+    answers: dict[int, list[Answer]]
+    parameters: int = 0  # trained for the new task
+    losses: Sequence[float] = ()  # per step
+    seconds: float = 0.0  # of learning, without the trunk's share
+
+
+def learn_in_turn(method: "Method", tasks: Sequence[Task], trunk: Trunk) -> Iterator[Row]:
+    """The loop over tasks: learn one, then score every task so far."""
+    stream, memo = [*method.tasks, *tasks], dict[Any, Any]()
+    for task in tasks:
+        losses: list[float] = []
+        began = time.perf_counter() - trunk.seconds
+        parameters = learn(method, task, trunk, stream, losses)
+        seconds = time.perf_counter() - trunk.seconds - began
+        row = score_all(method, trunk, memo, last=task is tasks[-1])
+        yield row._replace(parameters=parameters, losses=losses, seconds=seconds)
+
+
+def learn(
+    method: "Method",
+    task: Task,
+    trunk: Trunk,
+    stream: Sequence[Task] = (),
+    losses: list[float] | None = None,
+) -> int:
+    """Learn one task, and return how many parameters were trained. `losses` gets each step's."""
+    options = method.options
+    seed = seed_of(options.seed, len(method.tasks))  # per task, so a resumed run is identical
+    torch.manual_seed(seed)
+    method.grow(task)
+    method.to(trunk.model.device)
+
+    own = training_views(task, options)
+    batches = progress(trunk.batches(own), f"{task.name}: trunk", -(-len(own) // trunk.batch_size))
+    queries = torch.cat([batch.query.clone() for batch in batches])
+    if method.isolated or len(method.tasks) == 1:
+        method.head(-1).start(trunk.batches(own))
+
+    views = method.views(task, stream or [task], trunk)
+    groups = method.begin(views, trunk)
+    groups = [g | {"params": [p for p in g["params"] if p.requires_grad]} for g in groups]
+    if any(group["params"] for group in groups):
+        groups.append({"params": list(method.head(-1).parameters()), "lr": HEAD_LR})
+        steps = descend(method, groups, views, trunk, random.Random(seed))
+        if losses is not None:
+            losses += steps
+    method.end(views, trunk)
+    queries = queries[: max(len(task.train), options.min_views)]  # unaugmented, if there are enough
+    method.keys[-1].fit(queries, options.keys, options.directions)
+    return sum(p.numel() for group in groups for p in group["params"])
+
+
+def descend(
+    method: "Method", groups: Groups, views: list[View], trunk: Trunk, rng: random.Random
+) -> list[float]:
+    """The one training loop: AdamW, with the rate cut tenfold after 60% of the steps."""
+    options, name = method.options, method.tasks[-1].name
+    steps = math.ceil(options.epochs * len(views) / options.batch)
+    order = [
+        view for _ in range(math.ceil(options.epochs)) for view in rng.sample(views, len(views))
+    ]
+    optimizer = torch.optim.AdamW(groups, options.lr, weight_decay=1e-4, fused=True)
+    schedule = torch.optim.lr_scheduler.MultiStepLR(optimizer, [math.ceil(0.6 * steps)], 0.1)
+    parameters = [p for group in groups for p in group["params"]]
+    method.train()
+    batches, losses = trunk.batches(order[: steps * options.batch], options.batch), []
+    for batch in progress(batches, f"{name}: training", steps):
+        loss = method.loss(batch, trunk)
+        loss.backward()
+        losses.append(loss.detach())
+        nn.utils.clip_grad_norm_(parameters, 1.0)
+        optimizer.step()
+        schedule.step()
+        optimizer.zero_grad()
+    method.eval()
+    if not nn.utils.get_total_norm(parameters).isfinite():
+        raise InputError(f"{name}: training diverged at --lr {options.lr:g}; try a lower rate")
+    return torch.stack(losses).tolist() if losses else []
 
 
 def k_means(points: Tensor, k: int) -> Tensor:
@@ -49,7 +134,7 @@ class Keys(nn.Module):
 
     Our addition is the `spread`, the main directions in which those images differ from each other.
     A difference along them says little about the task (it is the disease, or the framing), so it
-    is mostly forgiven. With no directions this is the papers' cosine.
+    counts for little. With no directions this is the papers' cosine.
     """
 
     vectors: Tensor
@@ -65,8 +150,8 @@ class Keys(nn.Module):
     def fit(self, queries: Tensor, count: int, directions: int = 0) -> None:
         self.vectors = F.normalize(k_means(queries, count), dim=-1)
         _, s, axes = torch.linalg.svd(queries - queries.mean(0), full_matrices=False)
-        forgiven = s**2 / (s**2 + 0.003 * s.square().sum() + 1e-6)  # near 1 for a main direction
-        self.spread = (forgiven.sqrt()[:, None] * axes)[:directions].contiguous()
+        discount = s**2 / (s**2 + MINOR * s.square().sum() + 1e-6)  # near 1 for a main direction
+        self.spread = (discount.sqrt()[:, None] * axes)[:directions].contiguous()
         self.radius = 1 - queries.mean(0).norm()
 
     def forward(self, query: Tensor) -> Tensor:
@@ -198,68 +283,6 @@ class Pool(Method):
         del self.tasks[task], self.keys[task], self.heads[task], self.experts[task]
 
 
-def progress(items: Iterable, label: str, total: int | None = None) -> Iterable:
-    """A bar with the time left, on a terminal only."""
-    return tqdm(items, label, total, leave=False, disable=None)
-
-
-def learn(method: Method, task: Task, trunk: Trunk, stream: Sequence[Task] = ()) -> int:
-    """Learn one task, and return how many parameters were trained."""
-    options = method.options
-    seed = seed_of(options.seed, len(method.tasks))  # per task, so a resumed run is identical
-    torch.manual_seed(seed)
-    method.grow(task)
-    method.to(trunk.model.device)
-
-    own = training_views(task, options)
-    batches = progress(trunk.batches(own), f"{task.name}: trunk", -(-len(own) // trunk.batch_size))
-    queries = torch.cat([batch.query.clone() for batch in batches])
-    if method.isolated or len(method.tasks) == 1:
-        method.head(-1).start(trunk.batches(own))
-
-    views = method.views(task, stream or [task], trunk)
-    groups = method.begin(views, trunk)
-    groups = [g | {"params": [p for p in g["params"] if p.requires_grad]} for g in groups]
-    if any(group["params"] for group in groups):
-        groups.append({"params": list(method.head(-1).parameters()), "lr": HEAD_LR})
-        descend(method, groups, views, trunk, random.Random(seed))
-    method.end(views, trunk)
-    queries = queries[: max(len(task.train), options.min_views)]  # unaugmented, if there are enough
-    method.keys[-1].fit(queries, options.keys, options.directions)
-    return sum(p.numel() for group in groups for p in group["params"])
-
-
-def descend(
-    method: Method, groups: Groups, views: list[View], trunk: Trunk, rng: random.Random
-) -> None:
-    """The one training loop: AdamW, with the rate cut tenfold after 60% of the steps."""
-    options, name = method.options, method.tasks[-1].name
-    steps = math.ceil(options.epochs * len(views) / options.batch)
-    order = [
-        view for _ in range(math.ceil(options.epochs)) for view in rng.sample(views, len(views))
-    ]
-    optimizer = torch.optim.AdamW(groups, options.lr, weight_decay=1e-4, fused=True)
-    schedule = torch.optim.lr_scheduler.MultiStepLR(optimizer, [math.ceil(0.6 * steps)], 0.1)
-    parameters = [p for group in groups for p in group["params"]]
-    method.train()
-    batches = trunk.batches(order[: steps * options.batch], options.batch)
-    for batch in progress(batches, f"{name}: training", steps):
-        method.loss(batch, trunk).backward()
-        nn.utils.clip_grad_norm_(parameters, 1.0)
-        optimizer.step()
-        schedule.step()
-        optimizer.zero_grad()
-    method.eval()
-    if not nn.utils.get_total_norm(parameters).isfinite():
-        raise InputError(f"{name}: training diverged at --lr {options.lr:g}; try a lower rate")
-
-
-class Answer(NamedTuple):
-    task: int  # where the image was routed
-    similarity: float  # to the nearest key of any task
-    prediction: Prediction
-
-
 @torch.no_grad()
 def answer(
     method: Method,
@@ -289,12 +312,41 @@ def answer(
 
 
 def examine(
-    method: Method, tasks: Iterable[int], trunk: Trunk, memo: dict[Any, Prediction]
+    method: Method, tasks: Iterable[int], trunk: Trunk, memo: dict[Any, Any]
 ) -> dict[int, list[Answer]]:
-    """The answers on these tasks' test images, from which one row of the matrix is scored."""
-    answers = {}
+    """These tasks' test answers. In a pool, only an image that a new key wins is asked again."""
+    settled = isinstance(method, Pool) and method.isolated and type(method).route is Method.route
+    settled, found = settled and method.options.vocabulary == "routed", {}
     for i in tasks:
-        task = method.tasks[i]
-        found = answer(method, task.test, trunk, i if method.told_task else None, memo)
-        answers[i] = list(progress(found, f"{task.name}: testing", len(task.test)))
-    return answers
+        task, told = method.tasks[i], i if method.told_task else None
+        if settled and task in memo:
+            answers, queries, best, known = memo[task]
+            new = torch.stack([best, *(keys(queries) for keys in method.keys[known:])]).amax(0)
+            if lost := (new > best).nonzero().flatten().tolist():
+                again = answer(method, [task.test[j] for j in lost], trunk, told, memo)
+                answers = list((dict(enumerate(answers)) | dict(zip(lost, again))).values())
+        else:
+            asked = answer(method, task.test, trunk, told, memo)
+            answers = list(progress(asked, f"{task.name}: testing", len(task.test)))
+            views = [View(sample, method.options.size) for sample in task.test]
+            queries = torch.cat([batch.query.clone() for batch in trunk.batches(views)])
+            new = method.similarity(queries).amax(1)
+        found[i], memo[task] = answers, (answers, queries, new, len(method.tasks))
+    return found
+
+
+def score_all(method: Method, trunk: Trunk, memo: dict[Any, Any], last: bool = True) -> Row:
+    """One row of the matrix. A task whose answers are unchanged keeps its score."""
+    N = len(method.tasks)
+    due = range(N) if last or method.options.rows == "all" else [N - 1]
+    due = [i for i in due if method.tasks[i].test and (last or not method.at_once)]
+    answers = examine(method, due, trunk, memo)
+    for i, found in answers.items():
+        if memo.get(i, [None])[0] is not found:
+            memo[i] = found, score(method.tasks[i], found)
+    return Row({i: memo[i][1] for i in answers}, answers)
+
+
+def progress(items: Iterable, label: str, total: int | None = None) -> Iterable:
+    """A bar with the time left, on a terminal only."""
+    return tqdm(items, label, total, leave=False, disable=None)

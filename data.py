@@ -7,21 +7,56 @@ fixed by the seed, so the frozen trunk needs to see it only once, however often 
 `python data.py FOLDER` shows what is understood of a folder.
 """
 
+if __name__ == "__main__":
+    import support.startup  # noqa: F401  Ctrl-C during the slow imports below ends quietly
+
 import hashlib
 import random
+import runpy
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 
-from support.options import Options
-from support.samples import Kind, Sample
+from options import Options
+
+Kind = Literal["detection", "classification"]
+VISIBLE = 0.4  # with less of its area in view, an object is no fair example
+
+
+class InputError(Exception):
+    """Something the user can mend. Commands print it as one line and exit non-zero."""
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """One labelled image. Boxes are (x0, y0, x1, y1) in the upright image's pixels."""
+
+    name: str  # path within the data set, with forward slashes; unique in it
+    digest: str  # hash of the file's bytes (of a phantom's recipe): same digest, same pixels
+    load: Callable[[], Image.Image]  # the upright 8-bit RGB image
+    size: tuple[int, int]  # (width, height), upright
+    labels: tuple[int, ...]  # indices into the classes: one per box, or those of the image
+    boxes: np.ndarray = field(default_factory=lambda: np.zeros((0, 4)))  # [n, 4], float64
+    crowd: tuple[bool, ...] = ()  # per box, COCO's iscrowd; empty if none is
+
+
+@dataclass
+class Dataset:
+    """One folder, or one phantom task, as it was understood."""
+
+    kind: Kind
+    format: str  # "coco", "voc", "yolo", "phantom", ...
+    classes: list[str]  # spelled as in the data
+    splits: dict[str, list[Sample]]  # "train", "val", "test", sorted by name; none is empty
+    multilabel: bool = False
+    warnings: list[str] = field(default_factory=list)
 
 
 @dataclass(eq=False)
@@ -35,6 +70,7 @@ class Task:
     origin: dict[str, Any] = field(default_factory=dict)  # how to find and recognise its data
     train: list[Sample] = field(default_factory=list)  # the shots; none once the task is stored
     test: list[Sample] = field(default_factory=list)
+    mirror: bool = True  # False where left and right are different classes
 
     @cached_property
     def prior(self) -> dict[str, float]:
@@ -108,6 +144,12 @@ class Prediction(NamedTuple):
     trace: Any = None  # ToRe: which patches recurred
 
 
+class Answer(NamedTuple):
+    task: int  # where the image was routed
+    similarity: float  # to the nearest key of any task
+    prediction: Prediction
+
+
 @dataclass(frozen=True)
 class View:
     sample: Sample
@@ -130,6 +172,10 @@ class View:
         image = image.resize((self.side, self.side), Image.Resampling.BICUBIC, rest)
         return image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if self.flip else image
 
+    def coin_flip(self, rng: random.Random) -> bool:
+        """Whether to mirror a training view: half the time, if its task allows."""
+        return rng.random() < 0.5 and (self.task is None or self.task.mirror)
+
     def pixels(self) -> Tensor:
         return torch.from_numpy(np.array(self.image()))  # [side, side, 3], bytes
 
@@ -144,7 +190,7 @@ class View:
         boxes = (boxes / (self.sample.size * 2) - (x0, y0, x0, y0)) / ((x1 - x0, y1 - y0) * 2)
         if self.flip:
             boxes = np.stack([1 - boxes[:, 2], boxes[:, 1], 1 - boxes[:, 0], boxes[:, 3]], 1)
-        visible = area(boxes.clip(0, 1)) > 0.4 * area(boxes)
+        visible = area(boxes.clip(0, 1)) > VISIBLE * area(boxes)
         return [name for name, seen in zip(names, visible) if seen], boxes.clip(0, 1)[visible]
 
     def target(self, names: list[str], device: torch.device) -> Target:
@@ -169,7 +215,7 @@ def augment(view: View, rng: random.Random, zoom: float) -> View:
         scale, aspect = zoom ** rng.uniform(-1, 1), zoom ** rng.uniform(-0.25, 0.25)
         w, h = scale * aspect, scale / aspect
         x, y = rng.random() * (1 - w), rng.random() * (1 - h)
-        moved = replace(view, window=(x, y, x + w, y + h), flip=rng.random() < 0.5)
+        moved = replace(view, window=(x, y, x + w, y + h), flip=view.coin_flip(rng))
         if moved.objects()[0] or not view.objects()[0]:
             return moved
     return view
@@ -200,10 +246,10 @@ class Batch(NamedTuple):
 
 
 def main() -> None:
-    from support import survey  # only this command needs the plots
-
-    survey.main()
+    runpy.run_path(__file__, run_name="__main__")
 
 
 if __name__ == "__main__":
-    main()
+    from support.run import survey
+
+    survey.main()

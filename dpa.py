@@ -71,6 +71,6 @@ def prompt_share(attn: Attention, x: Tensor, f: Tensor, p: Tensor) -> Tensor:
 
 
 if __name__ == "__main__":
-    from support.demos import dpa_figure
+    from support.claims.figures import dpa_figure
 
     dpa_figure()

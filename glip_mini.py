@@ -27,6 +27,9 @@ from transformer import Attention, Backbone, Block, Classes, Hooks, Output, Shap
 
 CANDIDATES = 200  # patches per class that go into non-maximum suppression
 NMS_IOU = 0.5
+# X-Attn writes at the scale of image tokens, but f_t has length 1, and at full strength would be
+# overwritten. Borrowed weights never learned to write to it at all, so they get a tenth as much.
+OWN_GAIN, BORROWED_GAIN = 0.1, 0.01
 
 
 class TextEncoder(nn.Module):
@@ -120,10 +123,10 @@ class Detector(Backbone):
         """X-Attn, Eq. 9: each side reads the other, and both read the *old* values."""
         if self.has_fusion(layer):
             t2v, v2t = (self.x_attn[f"{way}_{self.cut + layer}"] for way in ("t2v", "v2t"))
-            gain = 0.1
+            gain = OWN_GAIN
         else:
             t2v = v2t = self.top[layer].attn
-            gain = 0.01  # borrowed weights write at the scale of image tokens; f_t has length 1
+            gain = BORROWED_GAIN
         assert isinstance(t2v, Attention) and isinstance(v2t, Attention)
         words = f_t @ self.to_class.weight  # [B, C, D]: the class projection, run backwards
         to_image = hooks.attend("t2v", layer, t2v, f_v, words.float())  # [B, 1 + L, D]

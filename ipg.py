@@ -72,6 +72,6 @@ class CCPKI(nn.Module):
 
 
 if __name__ == "__main__":
-    from support.demos import ipg_figure
+    from support.claims.figures import ipg_figure
 
     ipg_figure()

@@ -6,23 +6,30 @@ Both are a `Pool`: they differ only in what an expert holds.
     ToRe   a LoRA, a token gate and step embeddings (recursion.py), and a head
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from baselines import ablations
 from continual import Groups, Pool
 from data import Batch, Prediction, Task, View
+from dpa import DecoupledPromptAttention, PromptAttention
 from glip_mini import Detector
 from ipg import CCPKI, choose_instances, instance_features
-from recursion import Recursion, Trace, rate_loss, with_lora
-from support.cache import Trunk
-from support.options import Options
+from options import Options
+from recursion import Gate, Recursion, Trace, rate_loss, with_lora
 from transformer import Attention, Backbone, Block, Hooks
+from trunk import Trunk
 
 SITES = {"v": ["v"], "t": ["t"], "f": ["t2v", "v2t"]}  # --sites -> the attentions it means
-PROJECTION_LR = 3e-3  # for CCPKI's W_k and W_v
+PROJECTION_LR = 3e-3  # for CCPKI's W_k and W_v, whose entries are far smaller than a prompt's
+RATE_WEIGHT = 10  # a share that is 0.1 off then costs 0.1, enough to be felt beside the task's loss
+
+# What --scale, --context and --gate name. baselines/ablations.py adds the papers' other variants.
+SCALES: dict[str, type[PromptAttention]] = {"channel": DecoupledPromptAttention}
+CONTEXTS: dict[str, Callable] = {"instances": lambda idpa, views, trunk: idpa.collect(views, trunk)}
+GATES: dict[str, Callable[[int, int, float], nn.Module]] = {"learned": Gate}
 
 
 def places(model: Detector, options: Options) -> dict[str, tuple[int, float | None]]:
@@ -44,9 +51,10 @@ class PromptExpert(Hooks):
         super().__init__()
         self.opens_fusion = "f" in options.sites
         self.prompts, self.attention = nn.ParameterDict(), nn.ModuleDict()
+        attention = SCALES[options.scale] if options.dpa else PromptAttention
         for place, (width, gate) in places(model, options).items():
             self.prompts[place] = torch.randn(options.prompt_length, width)  # p [l, D]
-            self.attention[place] = ablations.prompt_attention(options, width, gate)
+            self.attention[place] = attention(width, gate)
         self.generated: dict[str, Tensor] = {}  # p̈, while IPG is at work
         self.seen: dict[str, Tensor] | None = None  # each attention's input, while recording
 
@@ -91,28 +99,28 @@ class IDPA(Pool):
         if len(self.tasks) == 1 or not self.options.transfer:
             self.ccpki = self.new_ccpki().to(self.model.device)
         if self.options.ipg:
-            self.instances = ablations.context(self.options, self.collect(views, trunk))
+            self.instances = CONTEXTS[self.options.context](self, views, trunk)
         projections = [p for name, p in self.ccpki.named_parameters() if ".W_" in name]
         scales = [p for name, p in self.ccpki.named_parameters() if ".W_" not in name]
         ours: Groups = [{"params": scales}, {"params": projections, "lr": PROJECTION_LR}]
         return super().begin(views, trunk) + ours
 
     @torch.no_grad()
-    def collect(self, views: list[View], trunk: Trunk) -> dict[str, Tensor]:
+    def collect(
+        self, views: list[View], trunk: Trunk, gamma: float | None = None
+    ) -> dict[str, Tensor]:
         """Eq. 6-7: the instances, pooled from each prompted attention's own input."""
-        expert, labels = self.experts[-1], []
+        expert, labels, gamma = self.experts[-1], [], gamma or self.options.gamma
         pooled: dict[str, list[Tensor]] = {place: [] for place in expert.prompts}
         expert.seen = {}
         for batch in trunk.batches(views):
             self(batch, -1)
             targets = batch.targets(self.names(-1))
             labels += [target.labels for target in targets]
-            boxes = [ablations.regions(self.options, target.boxes) for target in targets]
+            boxes = [target.boxes for target in targets]
             for place, tokens in expert.seen.items():
                 if not place.startswith("t_"):
-                    pooled[place].append(
-                        instance_features(tokens[:, 1:], boxes, self.options.gamma)
-                    )
+                    pooled[place].append(instance_features(tokens[:, 1:], boxes, gamma))
         seen, expert.seen = expert.seen, None
         chosen = choose_instances(torch.cat(labels), self.options.instances)
         return {  # text has no regions, so there the names' own tokens stand in
@@ -155,7 +163,7 @@ class RecursiveExpert(Hooks):
                 if layer >= len(top) - options.layers or layer == self.recurs_at
             }
         )
-        self.trace: Trace | None = None  # of the last batch
+        self.trace: Trace | None = None  # of the last batch: a hook can return only tokens
 
     def block(self, layer: int, block: Block, x: Tensor) -> Tensor:
         adapted = self.blocks[str(layer)] if str(layer) in self.blocks else block  # noqa: SIM401
@@ -177,13 +185,13 @@ class ToRe(Pool):
 
     def new_expert(self, task: Task) -> nn.Module:
         D, options = self.model.width, self.options
-        gate = ablations.token_gate(options, D)
+        gate = GATES[options.gate](D, options.max_depth, options.rate)
         recursion = Recursion(D, options.max_depth, gate, options.iteration_embedding)
         return RecursiveExpert(self.model, options, recursion)
 
     def loss(self, batch: Batch, trunk: Trunk) -> Tensor:
         loss = super().loss(batch, trunk)
-        return loss + 10 * rate_loss(self.experts[-1].trace, self.options.rate)
+        return loss + RATE_WEIGHT * rate_loss(self.experts[-1].trace, self.options.rate)
 
     def predict(self, batch: Batch, task: int, trunk: Trunk) -> list[Prediction]:
         predictions = super().predict(batch, task, trunk)

@@ -12,11 +12,49 @@ Every score but MCC is a percentage, and None where it is undefined.
 """
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from data import Answer, Prediction, Task
+
 Matrix = list[list[float | None]]  # row i has i + 1 cells; None where a task has no test images
+
+
+def score(task: Task, answers: list[Answer]) -> dict[str, Any]:
+    """One cell of the matrix, "AP" or "ACC", and its relatives, from a task's test answers."""
+    predictions = [answer.prediction for answer in answers]
+    if task.kind == "classification":
+        C = len(task.classes)
+        labels = label_rows([sample.labels for sample in task.test], C)
+        predicted = label_rows([verdict(task, p) for p in predictions], C)
+        return classification_scores(labels, predicted, multilabel=task.multilabel)
+    truth, found = [], []
+    for sample, p in zip(task.test, predictions):
+        assert p.boxes is not None
+        crowd = np.array(sample.crowd) if sample.crowd else None
+        truth.append(Boxes(sample.boxes, np.array(sample.labels, int), crowd=crowd))
+        pixels = p.boxes.double().numpy() * (sample.size * 2)
+        found.append(Boxes(pixels, own_labels(task, p), p.scores.numpy()))
+    return coco_ap(truth, found)
+
+
+def own_labels(task: Task, prediction: Prediction) -> np.ndarray:
+    """A prediction's labels as indices into this task's classes; -1 for another task's."""
+    own = [task.names.index(name) if name in task.names else -1 for name in prediction.names]
+    return np.array(own)[prediction.labels.numpy()]
+
+
+def verdict(task: Task, prediction: Prediction) -> list[int]:
+    """A classifier's best class, or every class more likely than not."""
+    labels = own_labels(task, prediction)
+    labels = labels[prediction.scores.numpy() >= 0.5] if task.multilabel else labels[:1]
+    return sorted(labels[labels >= 0].tolist())
+
+
+def label_rows(labels: Sequence[Sequence[int]], classes: int) -> np.ndarray:
+    """Lists of class indices -> bool [images, C]."""
+    return np.array([[c in row for c in range(classes)] for row in labels], bool)
 
 
 def _mean(values: Iterable[float | None]) -> float | None:

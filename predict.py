@@ -8,19 +8,23 @@ From Python:
     rows = Predictor("runs/clinic")("scan.png")  # dicts of file, task, label, score, box
 """
 
+if __name__ == "__main__":
+    import support.startup  # noqa: F401  Ctrl-C during the slow imports below ends quietly
+
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from continual import Answer, answer
-from support import plots, report, runs, scoring, store
-from support.cache import Trunk
-from support.command import one_line_errors, warn
-from support.images import find_images, open_image
-from support.options import SHARE, Parser
-from support.outputs import free_name, row_writer
-from support.samples import InputError, Sample
-from support.weights import load_backbone
+from data import InputError, Sample
+from support.backbones.cache import Trunk
+from support.backbones.weights import load_backbone
+from support.command import Parser, one_line_errors, warn
+from support.options import SHARE
+from support.readers.images import find_images, open_image
+from support.run import plots, report, runs, scoring, store
+from support.run.catalogue import Choice, stored_method
+from support.run.outputs import free_name, row_writer
 
 Row = dict[str, Any]
 
@@ -33,9 +37,11 @@ class Predictor:
         device: str = "auto",
         precision: str = "auto",
         weights: str | None = None,
+        method: Choice | None = None,
     ) -> None:
         record = store.read_record(Path(run))
         given = store.settings(record) | {"device": device, "precision": precision}
+        given["method"] = stored_method(Path(run), record, method)
         given |= {"weights": weights} if weights else {}
         method_class, options = runs.configure(given, record["kind"])
         model = load_backbone(record["kind"], options, method_class.top_blocks(options))
@@ -126,6 +132,7 @@ def _parser() -> Parser:
     add("--device", default="auto", choices=["auto", "cpu", "cuda"])
     add("--precision", default="auto", choices=["auto", "fp32", "bf16"])
     add("--weights", help="where the run's backbone weights are now, if they have moved")
+    add("--method", metavar="FILE.py", help="the run's method, if it is your own")
     return parser
 
 
@@ -145,7 +152,11 @@ def main(argv: list[str] | None = None) -> None:
             if next(_files([path], args.draw), None) is None:
                 raise InputError(f"{path}: no images in this folder")
         predictor = Predictor(
-            args.run, device=args.device, precision=args.precision, weights=args.weights
+            args.run,
+            device=args.device,
+            precision=args.precision,
+            weights=args.weights,
+            method=args.method,
         )
         predictor.routes(args.task)  # a wrong name is one error, not one per image
         if predictor.source == "phantom":

@@ -136,6 +136,6 @@ def rate_loss(trace: Trace, rate: float) -> Tensor:
 
 
 if __name__ == "__main__":
-    from support.demos import recursion_figure
+    from support.claims.figures import recursion_figure
 
     recursion_figure()

@@ -1,74 +1,68 @@
-"""Learn tasks one after another, and score them all.
+"""Learn tasks one after another, and score them all. `learn_tasks` is the whole story.
 
     python train.py --tasks odinm13 --shot 1                       drawn phantoms
     python train.py --tasks scans/a,scans/b --out clinic           your own folders
     python train.py --tasks scans/c --out clinic --resume          one more, next month
     python train.py --tasks dr --method tore,linear --seed 0,5     a comparison
 
-This file parses, calls and prints. The options are in support/options.py, the methods in
-support/catalogue.py, and the loop in continual.py.
+From Python:
+
+    from train import fit
+    results = fit(tasks="polyp,optic_disc", shot=1, method="idpa")  # or a class of your own
 """
 
-from itertools import count
-from pathlib import Path
+if __name__ == "__main__":
+    import support.startup  # noqa: F401  Ctrl-C during the slow imports below ends quietly
+
 from typing import Any
 
-from support import report, runs, store
-from support.benchmarks import BENCHMARKS
-from support.catalogue import METHODS
+import torch
+
+from continual import learn_in_turn
+from data import Task, seed_of
+from support.backbones.cache import load_trunk
 from support.command import one_line_errors
-from support.compare import compare, entry_options
-from support.options import parse
-from support.samples import InputError
+from support.options import from_keywords, parse
+from support.run import commands, runs
+from support.run.catalogue import METHODS
+from support.run.commands import default_folder, parse_seeds, pool_stamp
+
+__all__ = ["default_folder", "fit", "main", "parse_seeds", "pool_stamp", "train"]
+
+
+def learn_tasks(
+    given: dict[str, Any], tasks: list[Task] | None = None, load_trunk: Any = load_trunk
+) -> dict[str, Any]:
+    """One run. A comparison brings the tasks and the trunk that its runs share."""
+    with runs.opened(given) as run:  # the run folder: new, or one to resume
+        # 1. The tasks, each with its few labelled images and its test images (data.py)
+        tasks = tasks or run.read_tasks()
+        kind, method_class, options = run.configure(tasks)
+
+        # 2. The frozen backbone (glip_mini.py or classifier.py), its lower blocks cached (trunk.py)
+        trunk = load_trunk(kind, options, method_class.top_blocks(options))
+
+        # 3. The method: iDPA or ToRe (methods.py), or a rival
+        torch.manual_seed(seed_of(options.seed))  # for weights that all tasks share
+        method = method_class(trunk.model, options)
+        left = run.restore(method, trunk, tasks)
+
+        # 4. The loop (continual.py). Each row holds the score of every task so far.
+        for row in learn_in_turn(method, left, trunk):
+            run.save(row)
+
+        # 5. The summary and the figures
+        return run.finish()
+
+
+def fit(**options: Any) -> dict[str, Any]:
+    """The command, from Python: any flag by keyword. Returns what results.json holds."""
+    return learn_tasks(commands.one_run(from_keywords(options)))
 
 
 def train(argv: list[str] | None = None) -> None:
     given = parse(argv, epilog=f"methods: {', '.join(METHODS)}")
-    entries = [entry.strip() for entry in given.pop("method", "").split(",") if entry.strip()]
-    entries, seeds = list(dict.fromkeys(entries)), parse_seeds(given.pop("seed", ""))
-    comparing = len(entries) > 1 or len(seeds) > 1
-    folder = Path(given.get("out") or default_folder(given, comparing)).expanduser()
-    given["out"], before = str(folder), pool_stamp(folder)
-    try:
-        if comparing:
-            table = compare(given, entries or [""], seeds or [0])
-        else:
-            given |= entry_options(entries[0]) if entries else {}
-            table = report.closing_table(runs.run(given | ({"seed": seeds[0]} if seeds else {})))
-    except KeyboardInterrupt:
-        advice = f'Finished tasks are kept: repeat the command with --out "{folder}" --resume'
-        if given.get("overwrite"):
-            advice += " in place of --overwrite"
-            if before and before == pool_stamp(folder):  # --resume would go on with the old run
-                advice = f"{folder} still holds the old run: repeat the command as it is"
-        raise KeyboardInterrupt(advice) from None
-    print(f"\n{table}\nSaved in {folder}")
-
-
-def pool_stamp(folder: Path) -> int | None:
-    pool = folder / store.POOL
-    return pool.stat().st_mtime_ns if pool.is_file() else None
-
-
-def parse_seeds(text: str) -> list[int]:
-    seeds = text.split(",") if text else []
-    if not all(seed.strip().isdecimal() for seed in seeds):
-        raise InputError(f"--seed {text}: give whole numbers from 0 up, such as 0 or 0,5,10")
-    return list(dict.fromkeys(map(int, seeds)))
-
-
-def default_folder(given: dict[str, Any], comparing: bool) -> Path:
-    """The first free one of runs/NAME, runs/NAME-2, ...; to resume, the last one used."""
-    name = given.get("tasks", "").lower()
-    last = first = Path("runs", name if name in BENCHMARKS else "run")
-    if comparing:  # always the same one, so that finished runs are found
-        return first.with_name(f"{first.name}-comparison")
-    for n in count(1):
-        folder = first.with_name(f"{first.name}-{n}") if n > 1 else first
-        if not folder.exists():
-            break
-        last = folder
-    return last if given.get("resume") or given.get("overwrite") else folder
+    print(commands.carry_out(given, learn_tasks))
 
 
 def main(argv: list[str] | None = None) -> None:

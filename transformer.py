@@ -49,11 +49,6 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor, context: Tensor, mask: Tensor | None = None) -> Tensor:
         """x [B, queries, D] and context [B or 1, keys, D] -> [B, queries, D]."""
-        (_, queries, D), keys = x.shape, context.shape[1]
-        if mask is None and 4 * keys < queries and self.heads * keys < D:
-            return self._few_keys(self.norm(x), self.norm(context))
-        if mask is None and 4 * queries < keys and self.heads * queries < D:
-            return self._few_queries(self.norm(x), self.norm(context))
         return self.mix(*self.project(x, context), mask)
 
     def project(self, x: Tensor, context: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -63,38 +58,11 @@ class Attention(nn.Module):
         return self.split(self.q(normed)), self.split(self.k(context)), self.split(self.v(context))
 
     def mix(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
-        if mask is None and q.is_cpu and v.requires_grad:  # the CPU trains faster on the plain form
-            heads = (q / math.sqrt(q.shape[-1]) @ k.mT).softmax(-1) @ v
-        else:
-            heads = F.scaled_dot_product_attention(q, k, v, mask)  # the same, fused
+        heads = F.scaled_dot_product_attention(q, k, v, mask)  # softmax(q kᵀ / √d) v
         return self.out(heads.transpose(1, 2).flatten(2))  # [B, queries, D]
 
     def split(self, x: Tensor) -> Tensor:
         return x.unflatten(-1, (self.heads, -1)).transpose(1, 2)  # [B, L, D] -> [B, H, L, d]
-
-    # Prompts and class names are few and image tokens are many. The same attention is then much
-    # cheaper with the long side's two projections moved to the short side: (x W) kᵀ = x (k Wᵀ)ᵀ.
-    # Skip both on a first reading.
-
-    def _few_keys(self, x: Tensor, context: Tensor) -> Tensor:
-        H, D = self.heads, x.shape[-1]
-        k = self.split(self.k(context)) / math.sqrt(D / H)  # [B, H, keys, d]
-        folded_k = torch.einsum("bhkd,hdD->bhkD", k, self.q.weight.view(H, -1, D)).flatten(1, 2)
-        # W_o of a value with all but one head's channels zeroed is that head's share of the output.
-        own_channels = torch.eye(H, device=x.device).repeat_interleave(D // H, 1)  # [H, D]
-        folded_v = self.out(self.v(context)[:, None] * own_channels[:, None]).flatten(1, 2)
-        bias = (k * self.q.bias.view(H, 1, -1)).sum(-1).flatten(1)  # [B, H·keys]
-        scores = (x @ folded_k.mT + bias[:, None]).unflatten(-1, (H, -1))  # [B, L, H, keys]
-        return scores.softmax(-1).flatten(2) @ folded_v
-
-    def _few_queries(self, x: Tensor, context: Tensor) -> Tensor:
-        H, D = self.heads, x.shape[-1]
-        q = self.split(self.q(x)) / math.sqrt(D / H)  # [B, H, queries, d]
-        folded_q = torch.einsum("bhqd,hdD->bhqD", q, self.k.weight.view(H, -1, D)).flatten(1, 2)
-        weights = (folded_q @ context.mT).softmax(-1)  # the key bias cancels in the softmax
-        mixed = (weights @ context).unflatten(1, (H, -1))  # [B, H, queries, D]
-        v = torch.einsum("bhqD,hdD->bqhd", mixed, self.v.weight.view(H, -1, D)).flatten(2)
-        return self.out(v + self.v.bias)
 
 
 Attend = Callable[[Attention, Tensor, Tensor, Tensor | None], Tensor]  # attn, x, context, mask

@@ -1,11 +1,14 @@
-"""The variants that the papers' ablations try. Each function returns the real thing by default."""
+"""The variants that the papers' ablations try, entered in methods.py's tables at the end."""
 
 import torch
 from torch import Tensor, nn
 
+from data import View
 from dpa import DecoupledPromptAttention, PromptAttention
-from recursion import STAY, Gate
-from support.options import Options
+from methods import CONTEXTS, GATES, IDPA, SCALES
+from options import Options
+from recursion import STAY
+from trunk import Trunk
 
 
 class ConstantScale(DecoupledPromptAttention):
@@ -29,13 +32,7 @@ class GatedScale(DecoupledPromptAttention):
 
 def prompt_attention(options: Options, width: int, gate: float | None) -> PromptAttention:
     """iDPA's Table 4 (PA or DPA) and Fig. 5b (the form of λ)."""
-    forms = {
-        "channel": DecoupledPromptAttention,
-        "scalar": ScalarScale,
-        "gate": GatedScale,
-        "constant": ConstantScale,
-    }
-    return (forms[options.scale] if options.dpa else PromptAttention)(width, gate)
+    return (SCALES[options.scale] if options.dpa else PromptAttention)(width, gate)
 
 
 def regions(options: Options, boxes: Tensor) -> Tensor:
@@ -78,6 +75,17 @@ class RandomGate(nn.Module):
 
 def token_gate(options: Options, width: int) -> nn.Module:
     """ToRe's Table 6, and a control that it lacks."""
-    if options.gate == "learned":
-        return Gate(width, options.max_depth, options.rate)
-    return OpenGate() if options.gate == "off" else RandomGate(options.rate)
+    return GATES[options.gate](width, options.max_depth, options.rate)
+
+
+def _swapped(idpa: IDPA, views: list[View], trunk: Trunk) -> dict[str, Tensor]:
+    return context(idpa.options, idpa.collect(views, trunk))
+
+
+def _whole_images(idpa: IDPA, views: list[View], trunk: Trunk) -> dict[str, Tensor]:
+    return idpa.collect(views, trunk, gamma=1e9)  # every box grows to its image's edges
+
+
+SCALES.update({"scalar": ScalarScale, "gate": GatedScale, "constant": ConstantScale})
+CONTEXTS.update({"other-layer": _swapped, "images": _whole_images, "noise": _swapped})
+GATES.update({"off": lambda *_: OpenGate(), "random": lambda width, K, rate: RandomGate(rate)})

@@ -20,9 +20,9 @@ from torch import Tensor, nn
 from baselines.prefix import Prefix
 from continual import Groups, Method
 from data import Task, View
-from support.cache import Trunk
-from support.options import Options
+from options import Options
 from transformer import Backbone, Hooks
+from trunk import Trunk
 
 COMPONENTS = 8
 

@@ -17,8 +17,8 @@ from torch import Tensor, nn
 from baselines.prefix import Prompted, in_units, queries, uniform
 from continual import Pool
 from data import Task, View
-from support.cache import Trunk
 from transformer import Attention, Hooks
+from trunk import Trunk
 
 FLOOR = 0.1  # added to Σ's trace: the spread of unit queries at a cosine of 0.95 to their centre
 

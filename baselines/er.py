@@ -19,11 +19,10 @@ from torch import Tensor, nn
 
 from baselines.tuning import Sequential, fill_cache
 from continual import Groups
-from data import Batch, Task, View, k_shot, training_views
-from support.cache import Trunk
-from support.options import Options
-from support.samples import Sample
+from data import Batch, Sample, Task, View, k_shot, training_views
+from options import Options
 from transformer import Backbone
+from trunk import Trunk
 
 SHOTS = 10
 

@@ -21,9 +21,9 @@ from torch import Tensor
 from baselines.tuning import Sequential
 from continual import Groups
 from data import Batch, View
-from support.cache import Trunk
-from support.options import Options
+from options import Options
 from transformer import Backbone
+from trunk import Trunk
 
 REACH = 5
 

@@ -12,9 +12,8 @@ from dataclasses import replace
 
 from baselines.tuning import Sequential, fill_cache, tunable_copy
 from continual import Groups
-from data import Task, View, training_views
-from support.cache import Trunk
-from support.samples import InputError
+from data import InputError, Task, View, training_views
+from trunk import Trunk
 
 
 class Joint(Sequential):

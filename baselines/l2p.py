@@ -18,9 +18,9 @@ from torch import Tensor, nn
 from baselines.prefix import Tokens, queries
 from continual import Groups, Method
 from data import Batch, Task, View
-from support.cache import Trunk
-from support.options import Options
+from options import Options
 from transformer import Backbone, Hooks
+from trunk import Trunk
 
 CHOSEN, LAMBDA = 5, 1.0
 

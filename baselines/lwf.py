@@ -18,9 +18,9 @@ from torch import Tensor
 from baselines.tuning import Sequential
 from continual import Groups
 from data import Batch, View
-from support.cache import Trunk
-from support.options import Options
+from options import Options
 from transformer import Backbone
+from trunk import Trunk
 
 ALPHA, T = 0.5, 2.0
 

@@ -18,9 +18,9 @@ from torch import Tensor, nn
 from baselines.prefix import Prefix, uniform
 from continual import Groups, Pool
 from data import Task, View
-from support.cache import Trunk
-from support.options import Options
+from options import Options
 from transformer import Backbone, Hooks
+from trunk import Trunk
 
 
 class GatedPrefix(Prefix):

@@ -17,8 +17,8 @@ import torch
 from torch import Tensor, nn
 
 from data import View
-from support.cache import Trunk
 from transformer import Attention, Hooks
+from trunk import Trunk
 
 
 def uniform(*shape: int) -> nn.Parameter:

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from baselines.prefix import Tokens, queries
 from continual import Pool, k_means
 from data import Task, View
-from support.cache import Trunk
 from transformer import Hooks
+from trunk import Trunk
 
 CENTRES = 5
 

@@ -12,7 +12,7 @@ from torch import nn
 from baselines.tuning import Sequential, run_with, tunable_copy
 from continual import Pool
 from data import Batch, Task
-from support.options import Options
+from options import Options
 from transformer import Output
 
 

@@ -12,9 +12,9 @@ from torch.func import functional_call
 
 from continual import Groups, Method
 from data import Batch, View
-from support.cache import Trunk
-from support.options import Options
+from options import Options
 from transformer import Backbone, Hooks, Output
+from trunk import Trunk
 
 
 def tunable_copy(model: Backbone) -> nn.ParameterDict:

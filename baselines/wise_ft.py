@@ -10,7 +10,7 @@ import torch
 
 from baselines.tuning import Sequential, tunable_copy
 from data import View
-from support.cache import Trunk
+from trunk import Trunk
 
 
 class WiseFT(Sequential):

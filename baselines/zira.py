@@ -18,9 +18,9 @@ from torch import Tensor, nn
 from continual import Groups, Method
 from data import Batch, View
 from glip_mini import Detector
-from support.cache import Trunk
-from support.options import Options
+from options import Options
 from transformer import Backbone, Hooks
+from trunk import Trunk
 
 LAMBDA, SLOW_RATE, FIRST_S = 0.1, 0.2, 0.1
 

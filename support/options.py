@@ -1,12 +1,15 @@
-"""Every option, explained once. The command line and `--help` are made from this dataclass."""
+"""The command line: every flag, explained once. options.py has those that the lesson reads."""
 
 import argparse
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
-from typing import Any, NoReturn
+from typing import Any
 
-from support.samples import InputError, Kind
+import options as lesson
+from baselines.ablations import CONTEXTS, GATES, SCALES
+from data import InputError, Kind
+from support.command import Parser
 
 
 def _number(kind: type, low: float, high: float = math.inf) -> Callable[[str], Any]:
@@ -55,21 +58,22 @@ def _on_off(default: bool, help: str) -> Any:
     return _option(default, help, type=_switch, metavar="on|off")
 
 
-COUNT, POSITIVE, SHARE = _number(int, 1), _number(float, 1e-9), _number(float, 0, 1)
-UNSET: Any = None  # filled in by `completed`, from DEFAULTS or the method
+COUNT, POSITIVE, SHARE = _number(int, 1, 100_000), _number(float, 1e-9), _number(float, 0, 1)
+DEVICES, PRECISIONS = ["auto", "cpu", "cuda", "mps"], ["auto", "fp32", "bf16", "int8"]
+_LESSON = lesson.Options()
 
 
 # fmt: off
 @dataclass(frozen=True)
-class Options:
+class _Flags:
     # What to learn, and where to keep it
     tasks: str = _option("", "a benchmark (odinm13, polyp4, dr, amd, multilabel), or a,b,c: "
                          "folders, or task names under --data", "command")
     data: str | None = _option(None, "the folder that holds the tasks; without it, benchmarks "
                                "run on drawn phantoms", "command")
-    method: str = _option(UNSET, "one method, or a,b,c to compare them; a:lr=0.01 sets an "
-                          "option for one entry (default: idpa, or tore for classification)")
-    seed: int = _option(0, "fixes the task order, shots and views; 0,5,10 runs each")
+    method: str = _option("idpa", "a name, or your own FILE.py; a,b,c compares them, and "
+                          "a:lr=0.01 sets an option for one entry")
+    seed: int = _option(_LESSON.seed, "fixes the task order, shots and views; 0,5,10 runs each")
     out: str | None = _option(None, "the run folder (default: a new one under runs/)", "command")
     resume: bool = _flag("finish the run in --out, or add tasks to it")
     overwrite: bool = _flag("start anew in a used --out")
@@ -96,10 +100,10 @@ class Options:
                                    type=COUNT)
 
     # The machine
-    device: str = _option("auto", "auto is CUDA if present, else the CPU", "command",
-                          choices=["auto", "cpu", "cuda"])
+    device: str = _option("auto",
+        "auto is CUDA if present, else the CPU; mps is untested", "command", choices=DEVICES)
     precision: str = _option("auto", "auto is bf16 where the hardware has it", "command",
-                             choices=["auto", "fp32", "bf16"])
+                             choices=PRECISIONS)
     cache_mb: int = _option(1024, "memory for cached features; more go to a temporary file",
                             "command", type=_number(int, 0))
     weights: str | None = _option(None, "a folder of OWL-ViT or DINOv2 weights, in place of the "
@@ -108,43 +112,55 @@ class Options:
     # The model
     backbone: str = _option("pretrained", "tiny is pretrained on the spot and downloads nothing; "
                             "random is tiny untrained", choices=["pretrained", "tiny", "random"])
-    size: int = _option(UNSET, "image side in pixels (iDPA: 1024)", type=_number(int, 32, 2048))
-    layers: int = _option(UNSET, "top blocks that take prompts or LoRA (iDPA: 6)", type=COUNT)
-    tune_blocks: int = _option(UNSET, "top blocks that weight-tuning methods train (papers: all "
-                               "12)", type=COUNT)
-    vocabulary: str = _option(UNSET, "score the routed task's names, or all names so far (iDPA: "
-                              "seen; default: routed if each task has its own expert)",
-                              choices=["routed", "seen"])
-    keys: int = _option(4, "routing keys per task (papers: 1)", type=COUNT)
-    directions: int = _option(32, "directions of a task's own variety that the router forgives "
-                              "(papers: 0)", type=_number(int, 0))
+    size: int = _option(_LESSON.size,
+        "image side in pixels (iDPA: 1024)", type=_number(int, 32, 2048))
+    layers: int = _option(_LESSON.layers,
+        "top blocks that take prompts or LoRA (iDPA: 6)", type=COUNT)
+    tune_blocks: int = _option(_LESSON.tune_blocks,
+        "top blocks that weight-tuning methods train (papers: all 12)", type=COUNT)
+    vocabulary: str = _option(_LESSON.vocabulary,
+        "score the routed task's names, or all names so far (iDPA: seen; default: routed if "
+        "each task has its own expert)", choices=["routed", "seen"])
+    keys: int = _option(_LESSON.keys, "routing keys per task (papers: 1)", type=COUNT)
+    directions: int = _option(_LESSON.directions,
+        "directions of a task's own variety that the router discounts (papers: 0)",
+        type=_number(int, 0))
 
     # Training, alike for all methods
-    recipe: str = _option("ours", "paper sets iDPA's Appendix B: epochs, rates, M, six layers",
+    recipe: str = _option("ours", "paper sets the papers' router and, for detection, "
+                          "iDPA's Appendix B",
                           choices=["ours", "paper"])
-    lr: float = _option(UNSET, "learning rate (default: the method's; iDPA: 0.01)", type=POSITIVE)
-    epochs: float = _option(UNSET, "passes over the views; the rate falls tenfold after 60% "
-                            "(iDPA: 5)", type=_number(float, 0))
-    batch: int = _option(UNSET, "views per step (iDPA: 1, or 4 on full data)", type=COUNT)
-    views_per_image: int = _option(UNSET, "augmented views of each image", type=COUNT)
-    min_views: int = _option(UNSET, "at least this many views a task", type=COUNT)
-    max_views: int = _option(UNSET, "at most this many, or one per image", type=COUNT)
-    zoom: float = _option(UNSET, "views span 1/zoom to zoom of the image", type=_number(float, 1))
-    rows: str = _option("all", "ends fills only the matrix's diagonal and last row, which is "
-                        "enough for FAP and FFP", choices=["all", "ends"])
+    lr: float = _option(_LESSON.lr,
+        "learning rate (default: the method's; iDPA: 0.01)", type=POSITIVE)
+    epochs: float = _option(_LESSON.epochs,
+        "passes over the views; the rate falls tenfold after 60% (iDPA: 5)",
+        type=_number(float, 0, 10000))
+    batch: int = _option(_LESSON.batch, "views per step (iDPA: 1, or 4 on full data)", type=COUNT)
+    views_per_image: int = _option(_LESSON.views_per_image,
+        "augmented views of each image", type=COUNT)
+    min_views: int = _option(_LESSON.min_views, "at least this many views a task", type=COUNT)
+    max_views: int = _option(_LESSON.max_views, "at most this many, or one per image", type=COUNT)
+    zoom: float = _option(_LESSON.zoom, "views span 1/zoom to zoom of the image",
+                          type=_number(float, 1, 10))
+    rows: str = _option(_LESSON.rows,
+        "ends fills only the matrix's diagonal and last row, which is enough for FAP and FFP",
+        choices=["all", "ends"])
 
     # iDPA and its ablations
-    ipg: bool = _on_off(True, "generate the prompts from instances (Table 4)")
-    dpa: bool = _on_off(True, "decouple the prompt attention (Table 4)")
-    transfer: bool = _on_off(True, "hand CCPKI's weights to the next task (Table 4)")
-    sites: str = _option("f", "where prompts go: any of v, t and f (Table 5)", type=_sites)
-    gamma: float = _option(1.3, "enlarges each side of a box (Table 7)", type=POSITIVE)
-    instances: int = _option(1000, "M, instances per class (iDPA: k at k shots)", type=COUNT)
-    prompt_length: int = _option(10, "l, prompts per attention (Fig. 5)", type=COUNT)
-    context: str = _option("instances", "what IPG reads (Fig. 5)",
-                           choices=["instances", "other-layer", "images", "noise"])
-    scale: str = _option("channel", "the form of DPA's lambda (Fig. 5)",
-                         choices=["channel", "scalar", "gate", "constant"])
+    ipg: bool = _on_off(_LESSON.ipg, "generate the prompts from instances (Table 4)")
+    dpa: bool = _on_off(_LESSON.dpa, "decouple the prompt attention (Table 4)")
+    transfer: bool = _on_off(_LESSON.transfer, "hand CCPKI's weights to the next task (Table 4)")
+    sites: str = _option(_LESSON.sites,
+        "where prompts go: any of v, t and f (Table 5)", type=_sites)
+    gamma: float = _option(_LESSON.gamma, "enlarges each side of a box (Table 7)", type=POSITIVE)
+    instances: int = _option(_LESSON.instances,
+        "M, instances per class (iDPA: k at k shots)", type=COUNT)
+    prompt_length: int = _option(_LESSON.prompt_length, "l, prompts per attention (Fig. 5)",
+                                 type=_number(int, 1, 1024))
+    context: str = _option(_LESSON.context, "what IPG reads (Fig. 5)",
+                           choices=list(CONTEXTS))
+    scale: str = _option(_LESSON.scale, "the form of DPA's lambda (Fig. 5)",
+                         choices=list(SCALES))
 
     # What idpa+ adds
     example_queries: bool = _on_off(True, "idpa+: move class vectors towards the labelled objects")
@@ -156,22 +172,64 @@ class Options:
                              "patches")
 
     # ToRe and its ablations
-    max_depth: int = _option(3, "K_max, recursion steps (Table 7)", type=COUNT)
-    gate: str = _option("learned", "off lets every token recur (Table 6); random is the control",
-                        choices=["learned", "off", "random"])
-    iteration_embedding: bool = _on_off(True, "tell the block its step (Table 6)")
-    rate: float = _option(0.5, "the share of tokens meant to enter the loop", type=SHARE)
-    rank: int = _option(8, "LoRA's rank (Fig. 5)", type=COUNT)
-    insert: int = _option(2, "the block that recurs, counted from the last (Fig. 6)", type=COUNT)
+    max_depth: int = _option(_LESSON.max_depth, "K_max, recursion steps (Table 7)",
+                             type=_number(int, 1, 100))
+    gate: str = _option(_LESSON.gate, "off lets every token recur (Table 6); random is the control",
+                        choices=list(GATES))
+    iteration_embedding: bool = _on_off(_LESSON.iteration_embedding,
+        "tell the block its step (Table 6)")
+    rate: float = _option(_LESSON.rate, "the share of tokens meant to enter the loop", type=SHARE)
+    rank: int = _option(_LESSON.rank, "LoRA's rank (Fig. 5)", type=_number(int, 1, 1024))
+    insert: int = _option(_LESSON.insert,
+        "the block that recurs, counted from the last (Fig. 6)", type=COUNT)
+
+    # Flags are positional arguments too, so new ones go at the end
+    mirror: bool = _option(True, "off, where left and right are different classes", "task",
+                           type=_switch, metavar="on|off")
+    pick: str = _option("random", "the order in which shots are taken: the papers' random one, "
+                        "or the most typical images first", "task", choices=["random", "typical"])
+    negatives: int = _option(0, "images with no finding to add to the shots", "task",
+                             type=_number(int, 0))
+    format: str | None = _option(None, "the form of the annotations, in place of the one "
+                                 "recognised", "task", type=str.lower)
+    plane: str = _option("axial", "how a volume is cut into slices", "task",
+                         choices=["axial", "coronal", "sagittal"])
+    window: str | None = _option(None, "for CT: lung, abdomen, bone, brain or LEVEL,WIDTH", "task")
+    calibrate: str | None = _option(None, "with --resume: refit a task's threshold on this "
+                                    "labelled folder", "command", metavar="FOLDER")
+    sensitivity: float | None = _option(None, "with --calibrate: the share of findings to catch "
+                                        "(default: the best F1)", "command", type=SHARE)
+    cache: str | None = _option(None, "keep frozen features here between runs; they derive from "
+                                "your images, so guard it as you do those", "command",
+                                metavar="DIR")
+    cache_gb: float = _option(20, "the most that --cache may hold", "command", type=POSITIVE)
+    routing_height: float | None = _option(None, "the share of the blocks below the layer that "
+                                           "routing reads (default: 0.5; classification 0.75; "
+                                           "papers: 1)", type=SHARE)
 
 
+class Options(_Flags, lesson.Options):
+    """Every flag's value. It serves wherever the lesson's Options do."""
+
+
+# A kind's defaults, over the fields' own.
 DEFAULTS: dict[str, dict[str, Any]] = {
-    "detection": {"method": "idpa", "size": 512, "layers": 3, "tune_blocks": 3,
-                  "epochs": 3.5, "batch": 1, "views_per_image": 4, "min_views": 12,
-                  "max_views": 100, "zoom": 1.57},
+    "detection": {"method": "idpa", "size": _LESSON.size, "layers": _LESSON.layers},
     "classification": {"method": "tore", "size": 224, "layers": 2, "tune_blocks": 2,
                        "epochs": 1, "batch": 4, "views_per_image": 2, "min_views": 12,
                        "max_views": 1000, "zoom": 1.15},
+}
+GROUPS = {  # of --help
+    "to begin with": "tasks data shot method out resume seed backbone",
+    "changing a run": "overwrite replace remove calibrate sensitivity",
+    "reading your data": "format names image_column label_column plane window mirror group_by",
+    "choosing images": "pick negatives eval_split imbalance max_test examples",
+    "the machine": "device precision weights cache cache_gb cache_mb",
+    "the model": "size layers tune_blocks vocabulary keys directions routing_height",
+    "training": "recipe lr epochs batch views_per_image min_views max_views zoom rows",
+    "iDPA": "ipg dpa transfer sites gamma instances prompt_length context scale",
+    "idpa+": "example_queries collage lora tiles voting outlines",
+    "ToRe": "max_depth gate iteration_embedding rate rank insert",
 }
 # fmt: on
 
@@ -186,17 +244,21 @@ def flag(name: str) -> str:
 
 def completed(given: dict[str, Any], kind: Kind, method: Any) -> Options:
     """The given options, then the recipe's, the method's, and the defaults for this kind."""
-    values = DEFAULTS[kind].copy()
-    values |= {"vocabulary": "routed" if method.isolated else "seen"}
+    values: dict[str, Any] = DEFAULTS[kind] | {
+        "vocabulary": "routed" if method.isolated else "seen"
+    }
     values |= {"lr": method.lr[kind]} | method.defaults
-    if given.get("backbone", "pretrained") != "pretrained":
+    pretrained = given.get("backbone", "pretrained") == "pretrained"
+    if not pretrained:
         values["size"] = 128
-    if given.get("recipe") == "paper":
+    if given.get("recipe") == "paper":  # both papers route by one key, on the last layer
+        values |= {"keys": 1, "directions": 0, "routing_height": 1.0}
+        values |= {"tune_blocks": 12 if pretrained else 6}
+    if given.get("recipe") == "paper" and kind == "detection":  # ToRe's schedule is not known
         shot = given.get("shot")
         values |= {"epochs": 5, "views_per_image": 1, "min_views": 1, "lr": method.paper_lr}
         values |= {"batch": 1 if shot else 4, "instances": shot or 1000, "layers": 6}
-        values |= {"keys": 1, "directions": 0}
-        values |= {"vocabulary": "seen", "tune_blocks": 12 if values["size"] > 128 else 6}
+        values |= {"vocabulary": "seen"}
     options = Options(**values | given)
     if options.vocabulary == "routed" and not method.isolated:
         raise InputError(f"--vocabulary routed: {options.method} shares weights, so it needs seen")
@@ -205,27 +267,46 @@ def completed(given: dict[str, Any], kind: Kind, method: Any) -> Options:
     return replace(options, names=tuple(options.names))
 
 
-class Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise InputError(message)
-
-
 def parse(argv: list[str] | None, epilog: str = "") -> dict[str, Any]:
     """Only the options that were given. `seed` and `method` are still comma-separated text."""
     parser = Parser(
         description="Learn medical imaging tasks one after another, and score them all.",
+        usage="%(prog)s --tasks TASKS [options]",
         epilog=epilog,
         argument_default=argparse.SUPPRESS,
         allow_abbrev=False,
     )
-    for option in fields(Options):
-        text, default = option.metadata["help"], option.default
-        if option.name in DEFAULTS["detection"] and option.name != "method":
-            first, second = (values[option.name] for values in DEFAULTS.values())
-            text += f" (default: {first}; classification {second})"
-        elif default:
-            text += f" (default: {'on' if default is True else default})"
-        parser.add_argument(
-            flag(option.name), help=text.replace("%", "%%"), **option.metadata["argument"]
-        )
+    known = {option.name: option for option in fields(Options)}
+    for title, names in GROUPS.items():
+        group = parser.add_argument_group(title)
+        for option in map(known.__getitem__, names.split()):
+            text, default = option.metadata["help"], option.default
+            if default and "(default" not in text:
+                other = DEFAULTS["classification"].get(option.name)
+                text += f" (default: {'on' if default is True else default}"
+                text += f"; classification {other})" if other else ")"
+            group.add_argument(
+                flag(option.name), help=text.replace("%", "%%"), **option.metadata["argument"]
+            )
     return vars(parser.parse_args(argv))
+
+
+def from_keywords(keywords: dict[str, Any]) -> dict[str, Any]:
+    """Options given in Python, checked as their flags would be. None means the default."""
+    known, argv = {option.name: option for option in fields(Options)}, []
+    for name, value in keywords.items():
+        if name not in known:
+            raise InputError(f"no option is named {name!r}; `python train.py --help` lists them")
+        if value is None or isinstance(value, type):
+            continue
+        if known[name].metadata["argument"].get("action") == "store_true":
+            argv += [flag(name)] * bool(value)
+        elif name == "names":
+            pairs = map("=".join, value.items()) if isinstance(value, dict) else value
+            argv += [f"--names={pair}" for pair in ([value] if isinstance(value, str) else pairs)]
+        elif isinstance(value, bool):
+            argv.append(f"{flag(name)}={'on' if value else 'off'}")
+        else:
+            parts = value if isinstance(value, list | tuple) else [value]
+            argv.append(f"{flag(name)}={','.join(map(str, parts))}")
+    return parse(argv) | {k: v for k, v in keywords.items() if isinstance(v, type)}

@@ -10,11 +10,10 @@ from PIL import Image, ImageDraw
 
 from classifier import Classifier
 from continual import learn
-from data import Task
+from data import Sample, Task
 from glip_mini import Detector, TextEncoder
-from support.cache import Trunk
+from support.backbones.cache import Trunk
 from support.options import completed
-from support.samples import Sample
 from transformer import Shape, ViT
 
 D, E, PATCH, SIDE = 32, 24, 8, 32

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 import predict
 import train
-from support import plots
+from support.run import plots
 
 ROOT = Path(__file__).parents[1]
 QUICK = ["--backbone", "random", "--size", "64", "--epochs", "1", "--min-views", "4"]

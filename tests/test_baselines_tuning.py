@@ -16,8 +16,7 @@ from baselines import er, ewc, lwf, zira
 from baselines.tuning import tunable_copy
 from baselines.wise_ft import WiseFT
 from continual import learn
-from data import Batch, View
-from support.samples import InputError
+from data import Batch, InputError, View
 from transformer import Hooks
 
 both_kinds = pytest.mark.parametrize("kind", KINDS)

@@ -2,15 +2,15 @@
 
 import subprocess
 import sys
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
 
-from support import bench, stopwatch
-from support.workloads import Sizes, Workloads
+from support.bench import stopwatch
+from support.bench import table as bench
+from support.bench.workloads import Sizes, Workloads
 from transformer import Shape
 
 CPU = torch.device("cpu")
@@ -72,8 +72,8 @@ def test_the_table_has_every_target_and_says_that_the_weights_are_random(work):
     assert "Seeded random weights" in table
 
 
-def test_it_starts_as_a_file_and_refuses_bad_options_in_one_line(tmp_path):
-    command = [sys.executable, Path(bench.__file__), "--rounds", "0"]
+def test_it_starts_as_a_module_and_refuses_bad_options_in_one_line(tmp_path):
+    command = [sys.executable, "-m", "support.bench", "--rounds", "0"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 1
     assert done.stderr == "error: argument --rounds: '0' is not a whole number from 1 up\n"

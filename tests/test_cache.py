@@ -9,12 +9,11 @@ import pytest
 import torch
 from PIL import Image
 
-from data import View
-from support import cache
-from support.cache import Trunk
+from data import Sample, View
+from support.backbones import cache
+from support.backbones.cache import Trunk
+from support.backbones.weights import load_backbone
 from support.options import Options
-from support.samples import Sample
-from support.weights import load_backbone
 
 VIEW_MB = (1 + 4 + 1) * 128 * 4 / 2**20  # class token, four patches and the query
 

@@ -24,9 +24,9 @@ from command_helpers import (
 from folder_writers import put
 
 import train
-from support import benchmarks, plots, runs
-from support.catalogue import METHODS
 from support.options import Options
+from support.run import benchmarks, plots
+from support.run.catalogue import METHODS
 
 
 @pytest.fixture(autouse=True)
@@ -72,7 +72,7 @@ def test_a_mistake_is_one_line_before_any_training(given, expected, tmp_path, mo
     image = detection_folder(Path("damaged"), GREEN, train=1, test=2) / "test/1.png"
     image.write_bytes(image.read_bytes()[:500])
     before = files(tmp_path)
-    monkeypatch.delattr(runs, "learn")
+    monkeypatch.delattr("continual.learn")
     assert expected in refusal(capsys, train.main, [*QUICK, *given.split()])
     assert files(tmp_path) == before
 
@@ -116,6 +116,19 @@ def test_without_out_each_run_takes_a_new_folder_and_resume_the_last():
     train.main([*command, "a,b"])
     found = {path.name: results(path)["tasks"] for path in Path("runs").iterdir()}
     assert found == {"run": ["a"], "run-2": ["b"], "run-3": ["a", "b"]}
+
+
+@pytest.mark.parametrize("flag", ["--resume", "--overwrite"])
+def test_without_out_an_unrelated_run_is_never_touched(flag):
+    detection_folder(Path("a"), RED), detection_folder(Path("b"), GREEN)
+    command = [*QUICK, "--method", "zero-shot", "--tasks"]
+    train.main([*command, "a"])
+    before = Path("runs/run/pool.safetensors").read_bytes()
+    train.main([*command, "b", flag])  # as if stopped in its first task, which leaves no folder
+    assert Path("runs/run/pool.safetensors").read_bytes() == before
+    train.main([*command, "a", flag])
+    found = {path.name: results(path)["tasks"] for path in Path("runs").iterdir()}
+    assert found == {"run": ["a"], "run-2": ["b"]}
 
 
 def located(**options):

@@ -20,8 +20,8 @@ from command_helpers import (
 )
 
 import train
-from support import compare, runs
-from support.cache import Trunk
+from support.backbones.cache import Trunk
+from support.run import compare
 
 
 @pytest.fixture(autouse=True)
@@ -91,16 +91,15 @@ def test_finished_runs_are_skipped_until_something_changes(tasks, out, monkeypat
 
 
 def test_the_hash_covers_all_code_that_trains(tmp_path, monkeypatch):
-    for folder in ("", "support", "baselines"):
-        (tmp_path / folder).mkdir(exist_ok=True)
-        for path in (compare._ROOT / folder).glob("*.py"):
-            shutil.copy(path, tmp_path / folder)
+    for path in compare._ROOT.glob("*.py"):
+        shutil.copy(path, tmp_path)
+    for package in compare._ROOT.glob("*/__init__.py"):
+        shutil.copytree(package.parent, tmp_path / package.parent.name)
     monkeypatch.setattr(compare, "_ROOT", tmp_path)
     for path in tmp_path.rglob("*.py"):
         before = compare.code_hash()
         path.write_text("")
-        empty = path.name == "__init__.py"
-        assert compare.code_hash() != before or path.name in ("train.py", "predict.py") or empty
+        assert compare.code_hash() != before or path.name == "predict.py"
 
 
 def test_without_out_a_repeated_comparison_finds_its_runs(tasks, tmp_path, monkeypatch, capsys):
@@ -153,6 +152,6 @@ def test_the_vocabulary_does_not_change_an_isolated_classifier(out, tmp_path):
     ],
 )
 def test_a_wrong_entry_is_found_before_any_trains(more, expected, tasks, out, monkeypatch, capsys):
-    monkeypatch.delattr(runs, "learn")
+    monkeypatch.delattr("continual.learn")
     assert expected in refusal(capsys, start, out, tasks, *more)
     assert not out.exists()

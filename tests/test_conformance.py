@@ -13,10 +13,10 @@ import continual
 import predict
 import train
 from continual import answer, learn
-from support import report, runs, store
-from support.cache import Trunk
-from support.catalogue import METHODS
+from support.backbones.cache import Trunk
 from support.options import flag
+from support.run import report, store
+from support.run.catalogue import METHODS
 
 SERVED = [(name, kind) for name, method in METHODS.items() for kind in method.lr]
 every_method = pytest.mark.parametrize(("name", "kind"), SERVED)
@@ -89,7 +89,7 @@ def test_a_run_resumes_exactly_and_predicts_each_image_on_its_own(
             raise KeyboardInterrupt
         return trained
 
-    monkeypatch.setattr(runs, "learn", watched)
+    monkeypatch.setattr(continual, "learn", watched)
     train.main([*argv, "--out", str(unbroken)])
     with pytest.raises(SystemExit, match="130"):
         train.main([*argv, "--out", str(resumed)])

@@ -18,11 +18,10 @@ from by_hand import (
 
 import metrics
 from continual import Pool, answer, examine, k_means, learn
-from data import View
+from data import InputError, View
 from methods import IDPA, ToRe
-from support import scoring, store
-from support.cache import Trunk
-from support.samples import InputError
+from support.backbones.cache import Trunk
+from support.run import scoring, store
 
 both_papers = pytest.mark.parametrize(
     "method_class, kind", [(IDPA, "detection"), (ToRe, "classification")]

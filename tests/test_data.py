@@ -9,10 +9,9 @@ import pytest
 import torch
 from by_hand import drawn
 
-from data import Task, View, augment, k_shot, long_tail, training_views
-from support.benchmarks import PAPER_NAMES, locate
+from data import Sample, Task, View, augment, k_shot, long_tail, training_views
 from support.options import Options
-from support.samples import Sample
+from support.run.benchmarks import PAPER_NAMES, locate
 
 
 def labelled(rows):

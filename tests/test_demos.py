@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 from dpa import DecoupledPromptAttention, PromptAttention
-from support import demos
+from support.claims import figures as demos
 
 
 @pytest.mark.parametrize("name", ["ipg", "dpa", "recursion"])

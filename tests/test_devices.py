@@ -11,14 +11,13 @@ from torch.utils._pytree import tree_leaves
 
 import methods
 from classifier import Head
-from data import Task, training_views
-from support import tiny
-from support.cache import Trunk
-from support.catalogue import METHODS
+from data import Sample, Task, training_views
+from support.backbones import tiny
+from support.backbones.cache import Trunk
+from support.backbones.weights import freeze
 from support.options import completed
-from support.samples import Sample
-from support.shapes import shapes
-from support.weights import freeze
+from support.phantoms.shapes import shapes
+from support.run.catalogue import METHODS
 
 CASES = [pytest.param(n, k, {}, id=f"{n}-{k}") for n, m in METHODS.items() for k in m.lr if m.lr[k]]
 CASES += [

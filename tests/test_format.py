@@ -21,8 +21,10 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from predict import Predictor
+from support.run import store
 
 FIXTURES = Path(__file__).parent / "fixtures" / "format1"
+STORED, NEW = sorted(FIXTURES.parent.glob("format*/*")), {"tore": "idrid"}
 
 
 @pytest.fixture(autouse=True)
@@ -41,14 +43,15 @@ def assert_stored_predictions(folder, predictor, told=False):
             assert row.get("box", []) == pytest.approx(then.get("box", []), abs=0.05)
 
 
-@pytest.mark.parametrize(("method", "new"), [("idpa", "nuclei"), ("tore", "idrid")])
-def test_a_run_of_format_1_predicts_as_it_did_and_takes_a_new_task(method, new, tmp_path):
-    run = shutil.copytree(FIXTURES / method, tmp_path / "run")
-    assert results(run)["format_version"] == 1
+@pytest.mark.parametrize("stored", STORED, ids=lambda path: f"{path.parent.name}-{path.name}")
+def test_a_stored_run_predicts_as_it_did_and_takes_a_new_task(stored, tmp_path):
+    run, new = shutil.copytree(stored, tmp_path / "run"), NEW.get(stored.name, "nuclei")
+    assert f"format{results(run)['format_version']}" == stored.parent.name
     assert_stored_predictions(run, Predictor(run, device="cpu"))
     resume(run, [new], "--shot", 1, "--max-test", 1)
-    assert results(run)["tasks"] == [*results(FIXTURES / method)["tasks"], new]
-    assert_stored_predictions(run, Predictor(run, device="cpu"), told=True)
+    assert results(run)["tasks"] == [*results(stored)["tasks"], new]
+    if stored.name in ("idpa", "idpa+", "tore"):  # the others share weights between tasks
+        assert_stored_predictions(run, Predictor(run, device="cpu"), told=True)
 
 
 @pytest.mark.parametrize(
@@ -61,7 +64,7 @@ def test_results_are_made_again_from_the_pool_alone(method, scores, tmp_path):
     now, then = results(tmp_path), results(FIXTURES / method)
     fixed = {"format_version", "settings", "tasks", "source", "routing_accuracy", "matrix"}
     assert then.keys() >= fixed | scores
-    assert {name: now[name] for name in then} == then
+    assert {name: now[name] for name in then} == then | {"format_version": store.FORMAT_VERSION}
 
 
 def rewrite(pool, drop=0, **header):
@@ -71,7 +74,38 @@ def rewrite(pool, drop=0, **header):
     save_file(tensors, pool, header)
 
 
+def change_tensor(pool, name, change):
+    with safe_open(pool, "pt") as file:
+        header = file.metadata()
+    tensors = {name: v.clone() for name, v in load_file(pool).items()}
+    save_file(tensors | {name: change(tensors[name]).contiguous()}, pool, header)
+
+
+def change_record(pool, change):
+    record = store.read_record(pool.parent)
+    change(record)
+    rewrite(pool, record=json.dumps(record))
+
+
+def flip_a_bit(pool):
+    """In today's format: format 1 has no checksum."""
+    resume(pool.parent, ["nuclei"], "--shot", 1, "--max-test", 1)
+    data = bytearray(pool.read_bytes())
+    data[-1000] ^= 1
+    pool.write_bytes(data)
+
+
+PROMPT = "experts.0.prompts.t2v_0"
 DAMAGE = {
+    "one bit": flip_a_bit,
+    "not finite": lambda pool: change_tensor(pool, PROMPT, lambda x: x / 0),
+    "misshapen": lambda pool: change_tensor(pool, PROMPT, lambda x: x[:, 1:]),
+    "misshapen keys": lambda pool: change_tensor(pool, "keys.1.vectors", lambda x: x[:, 1:]),
+    "record is a list": lambda pool: rewrite(pool, record="[]"),
+    "no settings": lambda pool: change_record(pool, lambda r: r.pop("settings")),
+    "short matrix": lambda pool: change_record(pool, lambda r: r["matrix"].pop()),
+    "no names": lambda pool: change_record(pool, lambda r: r["tasks"][0].update(names=[])),
+    "text for size": lambda pool: change_record(pool, lambda r: r["settings"].update(size="64")),
     "truncated": lambda pool: pool.write_bytes(pool.read_bytes()[:-1]),
     "empty": lambda pool: pool.write_bytes(b""),
     "foreign": lambda pool: save_file({"x": torch.zeros(1)}, pool),

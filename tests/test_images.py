@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from support.images import find_images, open_image, read_header
-from support.samples import InputError
+from data import InputError
+from support.readers.images import find_images, open_image, read_header
 
 GREY = np.random.default_rng(0).integers(0, 256, (6, 10), dtype=np.uint8)
 GREY[0, :2] = 0, 255

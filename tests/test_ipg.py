@@ -10,7 +10,7 @@ from continual import learn
 from data import training_views
 from ipg import CCPKI, choose_instances, instance_features
 from methods import IDPA
-from support import store
+from support.run import store
 from transformer import Hooks
 
 

@@ -8,8 +8,8 @@ import pytest
 
 import train
 from docs.lab import check, solutions
-from support.catalogue import METHODS
-from support.tiny import VISION
+from support.backbones.tiny import VISION
+from support.run.catalogue import METHODS
 
 MISTAKES = [
     (1, "sum(lost) / (N - 1)", "sum(lost) / N"),

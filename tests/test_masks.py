@@ -7,8 +7,8 @@ import pytest
 from folder_writers import contents, put, warned
 from PIL import Image, ImageFilter
 
-from support.folders import read_folder
-from support.samples import InputError
+from data import InputError
+from support.readers.folders import read_folder
 
 SIZE, LEFT, RIGHT = (64, 48), (8, 8, 24, 32), (32, 16, 56, 40)
 

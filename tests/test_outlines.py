@@ -12,13 +12,12 @@ from sklearn.linear_model import Ridge
 from torchvision.ops import box_iou
 
 from continual import answer, learn
-from data import Prediction, Task, View
-from plus import IDPAPlus
-from support import outlines, store
-from support.cache import Trunk
+from data import InputError, Prediction, Sample, Task, View
+from plus import IDPAPlus, outlines
+from support.backbones.cache import Trunk
+from support.backbones.weights import load_backbone
 from support.options import completed
-from support.samples import InputError, Sample
-from support.weights import load_backbone
+from support.run import store
 
 
 def scene(box, name="spot", seed=0):

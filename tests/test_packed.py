@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.func import functional_call
 
-from support import packed, weights
+from support.backbones import packed, weights
 
 pytestmark = pytest.mark.skipif(not packed.is_available(), reason="needs an x86 CPU")
 

@@ -13,11 +13,11 @@ import numpy as np
 import pytest
 from PIL import ImageFilter
 
+from data import InputError
 from support import phantoms
-from support.painting import Blob, Canvas, View
 from support.phantoms import PHANTOMS, phantom
-from support.samples import InputError
-from support.shapes import NAMES, shapes
+from support.phantoms.painting import Blob, Canvas, View
+from support.phantoms.shapes import NAMES, shapes
 
 DETECTION = [name for name in PHANTOMS if "/" not in name]
 CLASSIFICATION = [name for name in PHANTOMS if "/" in name]

@@ -5,7 +5,7 @@ import pytest
 from matplotlib.backends.backend_agg import RendererAgg
 from PIL import Image
 
-from support import plots
+from support.run import plots
 
 pytestmark = pytest.mark.filterwarnings("error")
 

@@ -8,14 +8,13 @@ import torch
 from PIL import Image
 
 from continual import answer, learn
-from data import Task, View
+from data import Sample, Task, View
 from plus import IDPAPlus, guesses, tiles, vote
-from support import store
-from support.cache import Trunk
-from support.collage import Donor, close_up, collage
+from plus.collage import Donor, close_up, collage
+from support.backbones.cache import Trunk
+from support.backbones.weights import load_backbone
 from support.options import completed
-from support.samples import Sample
-from support.weights import load_backbone
+from support.run import store
 
 
 def square_task(side):

@@ -10,8 +10,8 @@ import pytest
 from folder_writers import coco, contents, put, voc, warned
 from PIL import Image
 
-from support.folders import check_images, parse_names, read_folder
-from support.samples import InputError
+from data import InputError
+from support.readers.folders import check_images, parse_names, read_folder
 
 NATIVE = Path(__file__).parents[2] / "shared" / "data" / "native"
 CLASSES = ["010", "=1+1", "no", "œdème $x$"]

@@ -31,7 +31,8 @@ from command_helpers import (
 )
 from safetensors.torch import load_file
 
-from support import runs, store
+import continual
+from support.run import store
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -265,13 +266,13 @@ def test_a_full_disk_leaves_the_stored_run_intact(more, run, tmp_path, monkeypat
 def interrupted(monkeypatch, capsys, at, *command):
     """What Ctrl-C prints, when it comes as the task named `at` begins."""
 
-    def learn(method, task, *rest, learn=runs.learn):
+    def learn(method, task, *rest, learn=continual.learn):
         if task.name == at:
             signal.default_int_handler(signal.SIGINT, None)
         return learn(method, task, *rest)
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit) as stop:
-        patch.setattr(runs, "learn", learn)
+        patch.setattr(continual, "learn", learn)
         start(*command)
     assert stop.value.code == 130
     return capsys.readouterr().err

@@ -3,8 +3,8 @@
 import pytest
 from folder_writers import warned
 
-from support.samples import Dataset, InputError, Sample
-from support.splits import train_and_test
+from data import Dataset, InputError, Sample
+from support.readers.splits import train_and_test
 
 
 def sample(name, label=0, digest=None):

@@ -7,9 +7,9 @@ import pytest
 from folder_writers import coco, contents, put, warned
 from PIL import Image
 
-from support.folders import read_folder
-from support.samples import InputError
-from support.survey import main
+from data import InputError
+from support.readers.folders import read_folder
+from support.run.survey import main
 
 NATIVE = Path(__file__).parents[2] / "shared" / "data" / "native" / "label_tables"
 IMAGES = dict.fromkeys(["images/a.png", "images/b.png", "images/c.png"], (40, 30))

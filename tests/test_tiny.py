@@ -8,9 +8,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from support import pretrain, tiny
-from support.samples import InputError
-from support.shapes import NAMES, shapes
+from data import InputError
+from support.backbones import pretrain, tiny
+from support.phantoms.shapes import NAMES, shapes
 
 CPU = torch.device("cpu")
 

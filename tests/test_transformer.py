@@ -5,13 +5,14 @@ import torch
 import torch.nn.functional as F
 from by_hand import PATCH, SHAPE, SIDE, D, attention, block_row, close, shaken, small_classifier
 
+from support.backbones.attention import FastAttention
 from transformer import Attention, Block, ViT, as_map
 
 
 @pytest.mark.equation
 @pytest.mark.parametrize("training", [False, True], ids=["fused", "plain"])
 def test_attention_equals_a_loop(training):
-    attn = shaken(Attention(SHAPE)).requires_grad_(training)
+    attn = shaken((FastAttention if training else Attention)(SHAPE)).requires_grad_(training)
     x, context = torch.randn(2, 5, D), torch.randn(2, 7, D)
     for b in range(2):
         close(attn(x, context)[b], attention(attn, x[b], context[b]))
@@ -22,7 +23,7 @@ def test_attention_equals_a_loop(training):
 @pytest.mark.parametrize("shared", [False, True], ids=["own context", "shared context"])
 @pytest.mark.parametrize("queries, keys", [(20, 3), (3, 20)], ids=["few keys", "few queries"])
 def test_folded_attention_equals_the_plain_form(queries, keys, shared, monkeypatch):
-    attn = shaken(Attention(SHAPE))
+    attn = shaken(FastAttention(SHAPE))
     x = torch.randn(2, queries, D, requires_grad=True)
     context = torch.randn(1 if shared else 2, keys, D, requires_grad=True)
     plain = attn.mix(*attn.project(x, context))
@@ -35,7 +36,7 @@ def test_folded_attention_equals_the_plain_form(queries, keys, shared, monkeypat
 
 @pytest.mark.parametrize("queries, keys", [(20, 3), (3, 20), (4, 4)])
 def test_a_masked_key_is_as_good_as_absent(queries, keys):
-    attn = shaken(Attention(SHAPE))
+    attn = shaken(FastAttention(SHAPE))
     x, context = torch.randn(1, queries, D), torch.randn(1, keys, D)
     mask = (torch.arange(keys) > 0).expand(queries, -1)
     close(attn(x, context, mask)[0], attention(attn, x[0], context[0, 1:]))

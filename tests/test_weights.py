@@ -16,10 +16,10 @@ from transformers.image_utils import (
     OPENAI_CLIP_STD,
 )
 
+from data import InputError
 from methods import PromptExpert
-from support import weights
+from support.backbones import weights
 from support.options import Options
-from support.samples import InputError
 from transformer import Hooks
 
 NAMES = ["polyp", "Red Blood Cell", "lésion!"]

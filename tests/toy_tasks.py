@@ -8,12 +8,11 @@ from PIL import Image
 
 import classifier
 from continual import learn
-from data import Task, training_views
-from support.cache import Trunk
-from support.catalogue import METHODS
+from data import Sample, Task, training_views
+from support.backbones.cache import Trunk
+from support.backbones.weights import load_backbone
 from support.options import Options, completed
-from support.samples import Sample
-from support.weights import load_backbone
+from support.run.catalogue import METHODS
 
 KINDS = ["detection", "classification"]
 SIDE = 64

@@ -14,10 +14,10 @@ from data import training_views
 from docs.lab import exercises, solutions
 from ipg import CCPKI
 from recursion import Gate, Recursion
-from support.benchmarks import load_task, locate
-from support.cache import Trunk
+from support.backbones.cache import Trunk
+from support.backbones.weights import load_backbone
 from support.options import completed
-from support.weights import load_backbone
+from support.run.benchmarks import load_task, locate
 from transformer import Block, Hooks, Shape
 
 D = 16

@@ -1,0 +1,130 @@
+"""idpa+'s second opinion on each box, from a ViT with finer patches.
+
+The detector sees 32 px patches, so it often finds an object and misses its edges. Frozen DINOv2
+has 14 px patches that tell tissues apart. Even one labelled image holds a thousand of them, which
+is enough for a ridge regression: does this patch lie on an object of class c? On a new image that
+gives a map per class. Each box's edges move to where its map falls off, and a box that does not
+stand out from its surroundings loses score.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from continual import progress
+from data import Prediction, View
+from support.backbones.weights import download, load_backbone
+from support.options import Options
+from transformer import as_map
+
+SIDE = 448  # pixels: 32 × 32 patches
+HEIGHTS = (0.5, 0.75, 1.0)  # the layers that are read, as shares of the ViT's depth
+PENALTY = 0.2  # on standardised features
+FINE = 4  # cells to a patch's side, in which areas are measured
+SURROUND = 1.5  # a box is compared with this many times its size, and a patch more
+LEVEL = 0.4  # an edge lies this far from the surroundings' level to the box's
+DOUBT = 0.1  # the deviation of the detector's edges, as a share of the box's side
+TRUST = 30  # in the map, against that
+
+
+class Patches:
+    """The second frozen model. It is no nn.Module, so that no pool stores it."""
+
+    def __init__(self, options: Options) -> None:
+        self.side = SIDE if options.backbone == "pretrained" else options.size
+        own = replace(options, weights=None, size=self.side)
+        if options.backbone == "pretrained":  # --weights is the detector's, so it is no remedy here
+            remedy = "copy its folder into the hub's cache, or train with --outlines off"
+            own = replace(own, weights=str(download("classification", remedy)))
+        self.model = load_backbone("classification", own, top=0)
+        self.grid = self.side // self.model.vit.patch
+
+    @torch.no_grad()
+    def __call__(self, view: View) -> Tensor:
+        """-> [L, D], the layers side by side, on the CPU."""
+        model, layers = self.model, []
+        image = replace(view, side=self.side).pixels().to(model.device).permute(2, 0, 1)
+        with model.autocast():
+            x = model.vit.tokens(model.normalised(image[None]))
+            for block in model.vit.blocks:
+                layers.append(x := block(x))
+        read = [layers[round(height * len(layers)) - 1][0, 1:] for height in HEIGHTS]
+        return F.layer_norm(torch.stack(read, 1), (model.width,)).flatten(1).cpu()
+
+
+def ellipses(view: View, names: list[str], grid: int) -> Tensor:
+    """The share of each patch that lies in an ellipse inscribed in a box, per class: [L, C]."""
+    cells = (torch.arange(FINE * grid) + 0.5) / (FINE * grid)
+    inside = torch.zeros(len(names), len(cells), len(cells), dtype=torch.bool)
+    for name, (x0, y0, x1, y1) in zip(*view.objects()):
+        x, y = (2 * cells - x0 - x1) / (x1 - x0), (2 * cells - y0 - y1) / (y1 - y0)
+        inside[names.index(name)] |= x**2 + y[:, None] ** 2 < 1
+    return F.avg_pool2d(inside.float(), FINE).flatten(1).T
+
+
+def fit(patches: Patches, views: Sequence[View], names: list[str]) -> Tensor:
+    """A task's regression. It holds one view at a time, so the targets are drawn twice."""
+    target = partial(ellipses, names=names, grid=patches.grid)
+    share = torch.stack([target(view).mean(0) for view in views]).mean(0)
+    return ridge(((patches(view), target(view)) for view in progress(views, "outlines")), share)
+
+
+def ridge(pairs: Iterable[tuple[Tensor, Tensor]], share: Tensor) -> Tensor:
+    """Per view, features [L, D] and targets [L, C] -> weights and, last, a bias: [D + 1, C].
+
+    Objects are rare, so their patches weigh 1 / √share, their class's share [C] of all patches.
+    """
+    xx = xy = torch.zeros((), dtype=torch.float64)
+    for x, y in pairs:
+        x = F.pad(x, (0, 1), value=1)
+        weighted = x.T * (1 + y @ (share.clamp(min=1e-5) ** -0.5 - 1))  # [D + 1, L]
+        xx, xy = xx + (weighted @ x).double(), xy + (weighted @ y).double()
+    xx, xy = xx / xx[-1, -1], xy / xx[-1, -1]
+    variance = (xx.diag() - xx[-1] ** 2)[:-1] + 1e-3
+    return torch.linalg.solve(xx + torch.diag(F.pad(PENALTY * variance, (0, 1))), xy).float()
+
+
+def class_maps(features: Tensor, weights: Tensor) -> Tensor:
+    """-> [C, grid, grid], in 0..1."""
+    return as_map((features @ weights[:-1] + weights[-1]).clamp(0, 1)[None])[0]
+
+
+def refine(maps: Tensor, labels: Tensor, boxes: Tensor) -> tuple[Tensor, Tensor]:
+    """Maps [C, grid, grid], labels [n] and boxes [n, 4] -> moved boxes, and their contrast [n]."""
+    fine = F.interpolate(maps[None], scale_factor=FINE, mode="bilinear")[0]
+    below = F.pad(fine.double().cumsum(1).cumsum(2), (1, 0, 1, 0))  # the sum up to each corner
+
+    def measure(candidates: Tensor) -> tuple[Tensor, Tensor]:
+        """[..., n, 4] -> the map's sum in each box, and its number of cells."""
+        x0, y0, x1, y1 = (candidates.clamp(0, 1) * fine.shape[-1]).round().long().unbind(-1)
+        right, left = (below[labels, y1, x] - below[labels, y0, x] for x in (x1, x0))
+        return (right - left).float(), (x1 - x0) * (y1 - y0)
+
+    size = boxes[:, 2:] - boxes[:, :2]
+    margin = (SURROUND - 1) / 2 * size + 1 / maps.shape[-1]
+    mass, cells = measure(boxes)
+    wide_mass, wide_cells = measure(boxes + torch.cat([-margin, margin], 1))
+    outside = (wide_mass - mass) / (wide_cells - cells).clamp(min=1)
+    cells = cells.clamp(min=1)
+    contrast = mass / cells - outside
+
+    # Each edge in turn tries several places. One is likely if the box then holds much that is
+    # above the level and little that is below, and if it is near the detector's.
+    shifts = DOUBT * torch.linspace(-2.5, 2.5, 21)[:, None, None]  # [places, 1, 1]
+    moves = shifts * size.repeat(1, 2).T  # [places, 4, n]
+    mass_there, cells_there = measure(boxes + moves[..., None] * torch.eye(4)[:, None])
+    above = mass_there - (outside + LEVEL * contrast) * cells_there
+    likely = TRUST * above / (cells * contrast.clamp(min=0.1)) - (shifts / DOUBT) ** 2 / 2
+    return (boxes + (likely.softmax(0) * moves).sum(0).T).clamp(0, 1), contrast
+
+
+def outlined(found: Prediction, maps: Tensor) -> Prediction:
+    """With moved edges, and the geometric mean of the two opinions as the score."""
+    assert found.boxes is not None
+    boxes, contrast = refine(maps, found.labels, found.boxes)
+    scores, order = (found.scores * contrast.clamp(min=0.01)).sqrt().sort(descending=True)
+    return Prediction(found.names, found.labels[order], scores, boxes[order])

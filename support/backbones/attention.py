@@ -1,0 +1,55 @@
+"""The same attention as transformer.py's, by cheaper routes.
+
+Prompts and class names are few and image tokens are many. Attention is then much cheaper with the
+long side's two projections moved to the short side: (x W) kᵀ = x (k Wᵀ)ᵀ.
+"""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from transformer import Attention
+
+
+class FastAttention(Attention):
+    def forward(self, x: Tensor, context: Tensor, mask: Tensor | None = None) -> Tensor:
+        (_, queries, D), keys = x.shape, context.shape[1]
+        if mask is None and 4 * keys < queries and self.heads * keys < D:
+            return self._few_keys(self.norm(x), self.norm(context))
+        if mask is None and 4 * queries < keys and self.heads * queries < D:
+            return self._few_queries(self.norm(x), self.norm(context))
+        return super().forward(x, context, mask)
+
+    def mix(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
+        if mask is None and q.is_cpu and v.requires_grad:  # the CPU trains faster on the plain form
+            heads = (q / math.sqrt(q.shape[-1]) @ k.mT).softmax(-1) @ v
+            return self.out(heads.transpose(1, 2).flatten(2))
+        return super().mix(q, k, v, mask)
+
+    def _few_keys(self, x: Tensor, context: Tensor) -> Tensor:
+        H, D = self.heads, x.shape[-1]
+        k = self.split(self.k(context)) / math.sqrt(D / H)  # [B, H, keys, d]
+        folded_k = torch.einsum("bhkd,hdD->bhkD", k, self.q.weight.view(H, -1, D)).flatten(1, 2)
+        # W_o of a value with all but one head's channels zeroed is that head's share of the output.
+        own_channels = torch.eye(H, device=x.device).repeat_interleave(D // H, 1)  # [H, D]
+        folded_v = self.out(self.v(context)[:, None] * own_channels[:, None]).flatten(1, 2)
+        bias = (k * self.q.bias.view(H, 1, -1)).sum(-1).flatten(1)  # [B, H·keys]
+        scores = (x @ folded_k.mT + bias[:, None]).unflatten(-1, (H, -1))  # [B, L, H, keys]
+        return scores.softmax(-1).flatten(2) @ folded_v
+
+    def _few_queries(self, x: Tensor, context: Tensor) -> Tensor:
+        H, D = self.heads, x.shape[-1]
+        q = self.split(self.q(x)) / math.sqrt(D / H)  # [B, H, queries, d]
+        folded_q = torch.einsum("bhqd,hdD->bhqD", q, self.k.weight.view(H, -1, D)).flatten(1, 2)
+        weights = (folded_q @ context.mT).softmax(-1)  # the key bias cancels in the softmax
+        mixed = (weights @ context).unflatten(1, (H, -1))  # [B, H, queries, D]
+        v = torch.einsum("bhqD,hdD->bqhd", mixed, self.v.weight.view(H, -1, D)).flatten(2)
+        return self.out(v + self.v.bias)
+
+
+def speed_up(model: nn.Module) -> None:
+    """Switch every attention over, in place."""
+    for module in model.modules():
+        if type(module) is Attention:
+            module.__class__ = FastAttention

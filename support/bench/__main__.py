@@ -1,0 +1,3 @@
+from support.bench.table import main
+
+main()

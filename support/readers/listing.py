@@ -1,0 +1,183 @@
+"""What every reader starts from and ends with: a folder's files, and one Entry per image.
+
+Annotations name images loosely: by a path on another computer, with backslashes, in another case,
+without the extension. A Listing matches the longest end of such a name to a file in the folder,
+and refuses to choose between two that fit equally well.
+"""
+
+import math
+import os
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from data import InputError
+from support.readers.images import is_image, walk
+
+MAX_ANNOTATION_BYTES = 500_000_000
+MAX_NESTING = 100
+MAX_CLASSES = 2_000
+
+Box = tuple[float, float, float, float]  # (x0, y0, x1, y1) in pixels
+
+_SPLITS = {
+    "train": "train",
+    "training": "train",
+    "val": "val",
+    "valid": "val",
+    "validation": "val",
+    "test": "test",
+    "testing": "test",
+    "trainval": "trainval",  # trains, unless something else puts the image in train or val
+}
+
+
+@dataclass
+class Entry:
+    """One image as its annotation describes it, before anything is checked against the file."""
+
+    image: Path | str  # the name as written, if no such file was found
+    source: Path  # the annotation
+    split: str | None
+    labels: list[str] = field(default_factory=list)  # one per box, or those of the image
+    boxes: list[Box] = field(default_factory=list)
+    crowd: list[bool] = field(default_factory=list)  # may be left empty
+    size: tuple[float, float] | None = None  # (width, height), if the annotation states it
+
+
+class Listing:
+    """The files under a folder. Readers add what they have to say to `warnings`."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.warnings: list[str] = []
+        images: list[Path] = []
+        self.others: list[Path] = []
+        for path in walk(root):
+            (images if is_image(path) else self.others).append(path)
+        self.keep_images(images)
+
+    def keep_images(self, images: list[Path]) -> None:
+        self.images = images
+        self._by_ending: dict[tuple[str, ...], list[Path]] = defaultdict(list)
+        self._folders: set[str] = set()
+        for path in self.images:
+            *folders, name = map(fold, self.parts(path))
+            self._folders.update(folders)
+            for start in range(len(folders) + 1):
+                self._by_ending[*folders[start:], name].append(path)
+                self._by_ending[*folders[start:], fold(path.stem)].append(path)
+        self._image_splits = {self.split(path.parent) for path in self.images}
+
+    def parts(self, path: Path) -> tuple[str, ...]:
+        return path.parts[len(self.root.parts) :]
+
+    def name(self, path: Path | str) -> str:
+        return path if isinstance(path, str) else "/".join(self.parts(path))
+
+    def with_suffix(self, *suffixes: str) -> list[Path]:
+        return [path for path in self.others if path.suffix.lower() in suffixes]
+
+    def split(self, path: Path) -> str | None:
+        """The split that the last telling part of the path names."""
+        return next(filter(None, map(split_in, reversed(self.parts(path)))), None)
+
+    def default_class(self, names: dict[str, str]) -> str:
+        """The class of boxes that have none: a bare --names, or else the folder's name."""
+        return names.get("", Path(os.path.abspath(self.root)).name)
+
+    def warn(self, what: str, cases: Sequence[Path | str]) -> None:
+        """One warning for all the cases, with their count and the first few."""
+        if cases:
+            self.warnings.append(f"{what}: {some([self.name(case) for case in cases])}")
+
+    def has(self, name: str) -> bool:
+        """Whether some image has this file name, with or without its extension."""
+        return (fold(name),) in self._by_ending
+
+    def find(self, written: str, source: Path, split: str | None) -> Path | None:
+        """The image that `source`, an annotation of `split`, means by `written`."""
+        parts = [part for part in re.split(r"[\\/]", written) if part not in ("", ".", "..")]
+        ending = tuple(map(fold, parts))
+        beside = (*map(fold, self.parts(source.parent)), *ending)
+        if len(beside) > 1 and beside in self._by_ending:  # quick when every patient has a 1.png
+            ending = beside
+        while ending and ending not in self._by_ending:
+            if len(ending) == 2 and ending[0] in self._folders:
+                return None  # patient1/a.png is missing, and patient2/a.png is not it
+            ending = ending[1:]
+        found = self._by_ending.get(ending, [])
+        # train/1.png is not the 1.png of test/labels.json, though it may be that of val.csv.
+        own_folder = split in self._image_splits or split == self.split(source.parent)
+        if len(ending) == 1 and split and own_folder:
+            found = [path for path in found if self.split(path.parent) in (split, None)]
+        if len(found) < 2:
+            return found[0] if found else None
+
+        def fit(path: Path) -> tuple[bool, bool, int, bool]:
+            return (
+                path == source.parent.joinpath(*parts),
+                self.split(path.parent) == split,
+                len(os.path.commonprefix([path.parent.parts, source.parent.parts])),
+                parts[-1] in (path.name, path.stem),
+            )
+
+        best, second = sorted(found, key=fit, reverse=True)[:2]
+        if fit(best) == fit(second):
+            raise InputError(f"{source}: {written!r} could be {best} or {second}")
+        return best
+
+
+def some(cases: Sequence[str]) -> str:
+    return f"{len(cases)} ({', '.join(cases[:3])}{', ...' if len(cases) > 3 else ''})"
+
+
+def fold(text: str) -> str:
+    """Letter case aside, and macOS's way of spelling accents in file names."""
+    return unicodedata.normalize("NFKC", text).casefold()
+
+
+def words(text: str) -> list[str]:
+    """'instances_train2017' -> instances, train; 'TestSet' -> test, set."""
+    return re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", " ", text).lower())
+
+
+def split_named(text: str) -> str | None:
+    """'train', 'val', 'test' or 'trainval', if the whole text is a name for one."""
+    return _SPLITS.get(text.lower())
+
+
+def split_in(text: str) -> str | None:
+    """The same for a longer name such as 'train2017' or 'a. Training Set'."""
+    found = {_SPLITS[word] for word in words(text) if word in _SPLITS}
+    if found == {"train", "val"}:
+        return "trainval"
+    return found.pop() if len(found) == 1 else split_named(text)
+
+
+def read_bytes(path: Path, limit: int = MAX_ANNOTATION_BYTES) -> bytes:
+    try:
+        if path.stat().st_size > limit:
+            raise InputError(f"{path}: larger than the limit of {limit:,} bytes")
+        return path.read_bytes()
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+
+
+def read_text(path: Path, limit: int = MAX_ANNOTATION_BYTES) -> str:
+    try:
+        return read_bytes(path, limit).decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise InputError(f"{path}: not UTF-8 text; save it with the UTF-8 encoding") from None
+
+
+def number(value: object, where: str) -> float:
+    try:
+        if isinstance(value, str | int | float) and math.isfinite(result := float(value)):
+            return result
+    except (ValueError, OverflowError):
+        pass
+    raise InputError(f"{where}: expected a number, found {value!r:.40}")

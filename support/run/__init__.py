@@ -1,0 +1,1 @@
+"""Around the loop: finding tasks and methods, the run folder, resuming, comparing, reporting."""

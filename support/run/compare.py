@@ -1,0 +1,216 @@
+"""Several methods and seeds in one command, on shared trunk features.
+
+Each run's folder is named after a hash of its code, options and data. A finished run is therefore
+skipped, an interrupted one resumes, and a change to any of the three starts a new one.
+"""
+
+import csv
+import hashlib
+import io
+import re
+import statistics
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import metrics
+from continual import Method
+from data import InputError, Kind, Task
+from support.backbones.cache import load_trunk
+from support.backbones.weights import load_backbone
+from support.options import Options, flag, in_scope, parse
+from support.run import plots, report, runs, scoring, store
+from support.run.catalogue import find_method, source_file
+from support.run.outputs import as_text
+from support.run.store import Record
+from trunk import Trunk
+
+_ROOT = Path(__file__).parents[2]
+_LESSON = "classifier continual data dpa glip_mini ipg losses methods metrics options recursion"
+_LESSON += " train transformer trunk"  # by name: once installed, they lie among other packages'
+Learn = Callable[..., Record]  # train.learn_tasks
+
+
+def entry_options(entry: str) -> dict[str, Any]:
+    """The options of an entry such as idpa:ipg=off:lr=0.03, or mine.py:lr=0.03."""
+    name, *changes = re.split(r":(?![\\/])", entry)  # the colon of C:\mine.py is no separator
+    if not name.endswith(".py"):
+        find_method(name)
+    options = parse(
+        [flag(change.partition("=")[0]) + "=" + change.partition("=")[2] for change in changes]
+    )
+    if wrong := options.keys() & {"seed", "method", *in_scope("command")} - {"precision"}:
+        raise InputError(f"--method {entry}: {flag(min(wrong))} cannot differ between entries")
+    return options | {"method": name}
+
+
+def code_hash() -> str:
+    files = [_ROOT / f"{name}.py" for name in _LESSON.split()]
+    files += [
+        path for top in ("baselines", "plus", "support") for path in (_ROOT / top).rglob("*.py")
+    ]
+    return _hash(files)
+
+
+def _own_code_hash(method: type[Method]) -> str:
+    """A method's files, wherever they lie, and the files beside its own that have been imported."""
+    files = {source_file(base) for base in method.__mro__ if issubclass(base, Method)}
+    if (own := source_file(method)) and own.parent not in (
+        _ROOT,
+        _ROOT / "baselines",
+        _ROOT / "plus",
+    ):
+        files |= {path for path in own.parent.glob("*.py") if path.stem in sys.modules}
+    return _hash(filter(None, files))
+
+
+def _hash(files: Iterable[Path]) -> str:
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(files))).hexdigest()
+
+
+def compare(given: dict[str, Any], entries: list[str], seeds: list[int], learn: Learn) -> str:
+    """Run every entry with every seed, save the table and figures, and return the table."""
+    folder, asked = Path(given["out"]), Options(**given)
+    runs.check_flags(asked)
+    if (folder / store.POOL).exists() or asked.replace or asked.remove:
+        raise InputError(f"{folder}: a comparison needs a folder of its own, and changes no run")
+    ours = asked.resume or asked.overwrite or any(folder.glob("*-seed*-????????"))
+    if store.is_used(folder) and not ours:
+        raise InputError(f"{folder} is in use, and not by a comparison: add --overwrite")
+    trunks: dict[Any, Trunk] = {}
+
+    def shared_trunk(kind: Kind, options: Options, top: int) -> Trunk:
+        key = (top, options.backbone, options.precision, options.size, options.routing_height)
+        if key not in trunks:
+            trunks.clear()  # one backbone and one cache at a time
+            trunks[key] = load_trunk(kind, options, top)
+        return trunks[key]
+
+    results: dict[str, list[Record]] = {}
+    with store.locked(folder):
+        for entry, options, tasks in _plan(given, entries, seeds):
+            out = Path(options["out"])
+            found = store.read_results(out)
+            finished = len(found.get("tasks", [])) == len(tasks) and (out / "matrix.png").exists()
+            if finished and not asked.overwrite:
+                print(f"{out.name}: finished earlier, skipped")
+            else:
+                found = learn(options | {"resume": not asked.overwrite}, tasks, shared_trunk)
+            results.setdefault(entry, []).append(found)
+        return _save(folder, results)
+
+
+def _plan(
+    given: dict[str, Any], entries: list[str], seeds: list[int]
+) -> list[tuple[str, dict[str, Any], list[Task]]]:
+    """Each run's entry, options and tasks, all checked before the first one trains."""
+    changes = {entry: entry_options(entry) if entry else {} for entry in entries}
+    if len({options.get("method") for options in changes.values()}) > 1:
+        given = {"vocabulary": "seen"} | given  # those that share weights have no other choice
+    code, weights = code_hash(), Path(given.get("weights", ""), "model.safetensors")
+    changed = weights.stat().st_mtime if "weights" in given and weights.is_file() else None
+    ignored = {"out", "resume", "overwrite", "cache", "cache_gb", "cache_mb", "data", "tasks"}
+    loaded: dict[str, list[Task]] = {}
+    plan, shapes, checked = [], set(), 0
+    for entry, seed in product(entries, seeds):
+        options: Record = given | changes[entry] | {"seed": seed}
+        reading = repr([options.get(name) for name in ("seed", *in_scope("task"))])
+        if reading not in loaded:
+            loaded[reading] = runs.load_tasks(Options(**options), None)
+        tasks = loaded[reading]
+        method_class, full = runs.configure(options, tasks[0].kind)
+        method, top, own = full.method, method_class.top_blocks(full), _own_code_hash(method_class)
+        if seed == seeds[0]:
+            shapes.add((tasks[0].kind, top, full.backbone, full.size))
+            if len(shapes) > max(checked, 1):  # the first is refused in time by its own run
+                load_backbone(tasks[0].kind, replace(full, device="cpu", precision="fp32"), top)
+            checked = len(shapes)
+        settings = sorted(item for item in options.items() if item[0] not in ignored)
+        data = [(task.name, task.origin["train"], task.origin["test"]) for task in tasks]
+        stamp = hashlib.sha256(repr((code, own, settings, data, changed)).encode()).hexdigest()[:8]
+        name = re.sub(r"[^\w+.=-]", "_", entry or method)[:80]
+        out = Path(given["out"], f"{name}-seed{seed}-{stamp}")
+        plan.append((entry or method, options | {"out": str(out)}, tasks))
+    return plan
+
+
+def _spread(values: list[float | None]) -> tuple[float | None, float | None]:
+    known = [value for value in values if value is not None]
+    return (
+        statistics.mean(known) if known else None,
+        statistics.stdev(known) if len(known) > 1 else None,
+    )
+
+
+def _cell(mean: float | None, deviation: float | None) -> str:
+    return report.number(mean) + ("" if deviation is None else f" ± {deviation:.2f}")
+
+
+def _save(folder: Path, results: dict[str, list[Record]]) -> str:
+    first = next(iter(results.values()))[0]
+    kind, tasks, note = first["kind"], report.columns(first), report.source(first)
+    main, headline = scoring.MAIN_SCORE[kind], [*report.HEADLINE[kind], "routing_accuracy"]
+    costs = ["trainable_parameters", "stored_bytes_per_task", "training_seconds"]
+    titles = [*report.HEADLINE[kind], "routing", "parameters", "bytes a task", "seconds"]
+    shown = [[note, *tasks, *titles]]
+    sheet: list[list[Any]] = [["method", "source", "seeds", *map(as_text, tasks)]]
+    sheet[0] += [f"{name}{part}" for name in headline for part in ("", "_deviation")] + costs
+
+    def per_task(each: list[Record], score: str) -> list[float | None]:
+        return [_spread([r["scores"].get(t, {}).get(score) for r in each])[0] for t in tasks]
+
+    for entry, each in results.items():
+        name = entry + (" (bound)" if each[0]["bound"] else "")
+        summary = [_spread([r[name] for r in each]) for name in headline]
+        cost = [round(statistics.mean(r[name] for r in each)) for name in costs]
+        cells = [*map(report.number, per_task(each, main)), *(_cell(*pair) for pair in summary)]
+        shown.append([name, *cells, *(f"{value:,}" for value in cost)])
+        sheet.append([name, note, len(each), *per_task(each, main), *sum(summary, ()), *cost])
+
+    seeds = ", ".join(str(r["settings"]["seed"]) for r in next(iter(results.values())))
+    scored = dict.fromkeys(each[0]["settings"]["vocabulary"] for each in results.values())
+    table = f"{report.markdown(shown)}\n\nSeeds: {seeds}. Vocabulary: {' or '.join(scored)}."
+    if kind == "classification":
+        table += _intervals(results)
+        f1 = {entry: per_task(each, "F1") for entry, each in results.items()}
+        report.draw(plots.bars, folder / "f1.png", f1, tasks, "macro-F1", note)
+    curves = {
+        entry: [_spread(list(step))[0] for step in zip(*map(report.curve, each))]
+        for entry, each in results.items()
+    }
+    report.draw(plots.curves, folder / "curves.png", curves, main, note)
+    text = io.StringIO()
+    csv.writer(text).writerows(sheet)
+    store.write(folder / "table.csv", text.getvalue().encode())
+    store.write(folder / "table.md", f"{table}\n".encode())
+    return table
+
+
+def _intervals(results: dict[str, list[Record]]) -> str:
+    """The first entry's macro-F1 minus each other's, on the same resampled test images."""
+    (first, ours), *others = results.items()
+    tasks = ours[0]["covers"]
+
+    def rows(run: Record, part: str) -> list:
+        scores = [run["scores"][task] for task in tasks]
+        return [metrics.label_rows(score[part], len(score["recall"])) for score in scores]
+
+    def truth(run: Record) -> list:
+        return [run["scores"].get(task, {}).get("truth") for task in tasks]
+
+    if not tasks or any(truth(r) != truth(ours[0]) for each in results.values() for r in each):
+        return ""  # the seeds split the data differently, so nothing is paired
+    multilabel = any(len(labels) != 1 for task in truth(ours[0]) for labels in task)
+    lines = [""] * bool(others)
+    for entry, theirs in others:
+        a, b = ([rows(run, "predicted") for run in each] for each in (ours, theirs))
+        gap, low, high = metrics.paired_bootstrap(
+            rows(ours[0], "truth"), a, b, multilabel=multilabel
+        )
+        lines.append(
+            f"- F1, {first} minus {entry}: {gap:+.2f} (95% interval {low:+.2f} to {high:+.2f})"
+        )
+    return "".join(f"\n{line}" for line in lines)

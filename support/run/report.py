@@ -1,0 +1,170 @@
+"""What a run prints and draws."""
+
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+import metrics
+from continual import Method, answer
+from data import Prediction, Sample, Task, View
+from support.files import staged
+from support.options import Options
+from support.run import plots, scoring, store
+from support.run.benchmarks import PAPER_NAMES
+from support.run.store import Record
+from transformer import Hooks
+from trunk import Trunk
+
+HEADLINE = {
+    "detection": ["FAP", "CAP", "FFP"],
+    "classification": ["ACC", "F1", "BAcc", "MCC", "Forgetting"],
+}
+_MARKUP = re.compile(r"[\\|$<*`\[]")
+
+
+def number(value: float | None) -> str:
+    return "-" if value is None else f"{value:.2f}"
+
+
+def markdown(rows: Sequence[Sequence[str]]) -> str:
+    """A table that reads well in a console too. The first row is the header."""
+    cells = [[_MARKUP.sub(r"\\\g<0>", " ".join(cell.split())) for cell in row] for row in rows]
+    widths = [max(3, *map(len, column)) for column in zip(*cells)]
+    cells.insert(1, ["-" * width for width in widths])
+    return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in cells)
+
+
+def source(results: Record) -> str:
+    return "phantom data" if "phantom" in results["source"].values() else "real data"
+
+
+def columns(results: Record) -> list[str]:
+    """The tasks in the order of the paper's tables, if they are its tasks."""
+    tasks = results["tasks"]
+    return list(PAPER_NAMES) if set(tasks) == set(PAPER_NAMES) else tasks
+
+
+def announce(method: Method, options: Options, tasks: list[Task]) -> None:
+    model = method.model
+    precision = "bf16" if model.vit.embed.weight.dtype == torch.bfloat16 else "fp32"
+    precision = getattr(model, "precision", precision)
+    print(
+        f"{options.method} on {len(tasks)} {tasks[0].source} {tasks[0].kind} "
+        f"task{'s' * (len(tasks) > 1)}, seed {options.seed}, {options.backbone} backbone, "
+        f"{options.size} px, {precision} on {model.device.type}"
+    )
+    if tasks[0].source == "phantom":
+        print("Phantoms are drawn, not real: these scores say nothing about patients.")
+    if method.notice:
+        print(f"{options.method}: {method.notice}")
+
+
+def progress_line(record: Record, total: int) -> None:
+    row, name = record["matrix"][-1], record["tasks"][-1]["name"]
+    score = f"{scoring.MAIN_SCORE[record['kind']]} {number(row[-1]):>6}"
+    print(f"[{len(row):>2}/{total}] {name:<18} {score}", flush=True)
+
+
+def closing_table(results: Record) -> str:
+    """In the form of iDPA's Table 1 or ToRe's Table 2."""
+    tasks, headline = columns(results), HEADLINE[results["kind"]]
+    final = dict(zip(results["tasks"], results["matrix"][-1]))
+    name = results["settings"]["method"] + (" (bound)" if results["bound"] else "")
+    row = [name, *(number(final[t]) for t in tasks), *(number(results[h]) for h in headline)]
+    lines = [markdown([[source(results), *tasks, *headline], row]), ""]
+    if gone := [task for task in results["tasks"] if task not in results["covers"]]:
+        covered = ", ".join(results["covers"]) or "no task"
+        lines.append(
+            f"The summary covers {covered}; there are no labelled test images for "
+            f"{', '.join(gone)}."
+        )
+    if results["routing_accuracy"] is not None:
+        lines.append(
+            f"Routing: {results['routing_accuracy']:.1f}% of test images found their task."
+        )
+    if lost := results.get("misrouted"):
+        lines.append(
+            f"Accuracy on the {lost['images']} misrouted: {lost['ACC_predicted_route']:.1f}, "
+            f"and {lost['ACC_true_route']:.1f} if told their task."
+        )
+    if results.get("depth") is not None:
+        lines.append(
+            f"{results['recurring']:.0f}% of tokens recur. Mean depth: {results['depth']:.2f} "
+            f"over all tokens, {number(results['depth_selected'])} over those."
+        )
+    for task, scores in results["scores"].items():
+        if (count := scores.get("false_positives_per_empty_image")) is not None:
+            lines.append(f"{task}: {count:.2f} false positives per test image without boxes.")
+    return "\n".join(lines)
+
+
+def draw(plot: Callable[..., None], path: Path, *arguments: Any) -> None:
+    with staged(path) as partial:
+        plot(partial, *arguments)
+
+
+def figures(folder: Path, results: Record, method: Method, trunk: Trunk) -> None:
+    """matrix.png comes last, so a folder that has it is complete."""
+    tasks, matrix, name = results["tasks"], results["matrix"], results["settings"]["method"]
+    score, note = scoring.MAIN_SCORE[results["kind"]], source(results)
+    store.clear_figures(folder)
+    draw(plots.curves, folder / "curve.png", {name: curve(results)}, score, note)
+    if "routing_confusion" in results:
+        confusion = np.array(results["routing_confusion"])
+        draw(plots.routing, folder / "routing.png", confusion, tasks, note)
+    if results["kind"] == "classification":
+        f1 = [results["scores"].get(task, {}).get("F1") for task in tasks]
+        draw(plots.bars, folder / "f1.png", {name: f1}, tasks, "macro-F1", note)
+    if results["settings"]["examples"] or note == "phantom data":
+        _examples(folder, name, method, trunk, note)
+    draw(plots.matrix, folder / "matrix.png", matrix, tasks, score, note)
+
+
+def curve(results: Record) -> list[float | None]:
+    """Fig. 4. Where only the diagonal was scored, there is no mean to draw."""
+    means = metrics.learning_curve(results["matrix"])
+    return means if results["settings"]["rows"] == "all" else [None] * (len(means) - 1) + means[-1:]
+
+
+def _marks(prediction: Prediction, sample: Sample, tasks: list[Task]) -> list[plots.Mark]:
+    """Labels are spelled as in the data; where the tasks differ, as in the last."""
+    labels = {name: label for task in tasks for name, label in zip(task.names, task.classes)}
+    names = [labels[prediction.names[label]] for label in prediction.labels.tolist()]
+    boxes = scoring.pixel_boxes(prediction, sample).tolist()
+    return list(zip(boxes, names, prediction.scores.tolist()))
+
+
+def depth_maps(prediction: Prediction) -> tuple[np.ndarray, np.ndarray]:
+    K, L = prediction.trace.active.shape
+    active, gate = (part.view(K, round(L**0.5), -1).numpy() for part in prediction.trace)
+    return active > 0.5, gate
+
+
+@torch.no_grad()
+def _examples(folder: Path, name: str, method: Method, trunk: Trunk, note: str) -> None:
+    """Each task's first labelled test image: iDPA's Fig. 7, or ToRe's Fig. 8."""
+    model, boxes, depths = trunk.model, [], []
+    for i, task in enumerate(method.tasks):
+        for sample in [s for s in task.test if len(s.boxes)][:1] or task.test[:1]:
+            (ours,) = answer(method, [sample], trunk, i if method.told_task else None)
+            if ours.prediction.trace is not None:
+                depths.append((task.name, sample.load(), *depth_maps(ours.prediction)))
+            if task.kind == "detection":
+                features = trunk([View(sample, method.options.size)]).features
+                frozen = model(features, model.new_classes()(task.names), Hooks())
+                (before,) = model.decode(frozen, task.names, False)
+                labels = [task.classes[c] for c in sample.labels]
+                truth = [(box, label, None) for box, label in zip(sample.boxes.tolist(), labels)]
+                found = _marks(scoring.shown(ours.prediction), sample, [*method.tasks, task])
+                # Zero-shot scores are low, so its best few are shown whatever they are.
+                untrained = _marks(before, sample, [task])[: len(truth)]
+                panels = {"truth": truth, "zero-shot": untrained, name: found}
+                boxes.append((task.name, sample.load(), panels))
+    if boxes:
+        draw(plots.examples, folder / "examples.png", boxes, note)
+    if depths:
+        draw(plots.depth, folder / "depth.png", depths, note)

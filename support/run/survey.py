@@ -1,0 +1,147 @@
+"""Show what was understood of a folder of labelled images, before any training."""
+
+import argparse
+import json
+import sys
+from collections import Counter
+from itertools import chain, zip_longest
+from pathlib import Path
+
+from data import Dataset, InputError
+from support.command import Parser, one_line_errors
+from support.readers.folders import (
+    Annotations,
+    check_images,
+    number_classes,
+    parse_names,
+    read_annotations,
+    to_dataset,
+)
+
+_SHEET_COLUMNS, _SHEET_IMAGES = 4, 16
+
+_Labels = dict[str, list[list[str]]]  # split -> per image, its class names
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = Parser(description=__doc__, allow_abbrev=False)
+    add = parser.add_argument
+    add("folder", type=Path, help="a folder of labelled images, or one CSV table")
+    add("--json", action="store_true", help="print only the counts, as JSON")
+    add("--sheet", type=Path, metavar="FILE", help="save some images with their labels, as a PNG")
+    add(
+        "--names",
+        action="extend",
+        nargs="+",
+        default=[],
+        metavar="CODE=WORDS",
+        help='words for a class code or mask value, as in RBC="red blood cell"; or one bare name',
+    )
+    add("--image-column", metavar="COLUMN", help="the table's column of image names")
+    add("--label-column", metavar="COLUMN", help="its labels; A,B or FIRST:LAST for 0/1 columns")
+    with one_line_errors():
+        _survey(parser.parse_args(argv))
+
+
+def _survey(args: argparse.Namespace) -> None:
+    names = parse_names(args.names)
+    annotations = read_annotations(args.folder, names, args.image_column, args.label_column)
+    no_images = not any(isinstance(entry.image, Path) for entry in annotations.entries)
+    if annotations.tables and no_images and not args.sheet:
+        classes, labels = _table_labels(annotations)
+        warnings = [*annotations.listing.warnings, "the images are absent, so it cannot be trained"]
+    else:
+        dataset = to_dataset(annotations)
+        check_images(chain(*dataset.splits.values()))
+        classes, warnings = dataset.classes, dataset.warnings
+        labels = {
+            split: [[classes[label] for label in sample.labels] for sample in samples]
+            for split, samples in dataset.splits.items()
+        }
+        if args.sheet:
+            _save_sheet(dataset, args.sheet)
+    for warning in dict.fromkeys(warnings):
+        print("warning:", *warning.splitlines(), file=sys.stderr)
+    if args.json:
+        images = list(chain(*labels.values()))
+        counts = Counter(chain(*images))
+        unit = "boxes" if annotations.kind == "detection" else "labels"
+        print(json.dumps({"images": len(images), unit: {name: counts[name] for name in classes}}))
+    else:
+        _print_summary(annotations, classes, labels, names)
+
+
+def _table_labels(annotations: Annotations) -> tuple[list[str], _Labels]:
+    classes, index = number_classes(annotations.entries, annotations.listing)
+    labels: _Labels = {}
+    for entry in annotations.entries:
+        found = [classes[index[label]] for label in entry.labels]
+        labels.setdefault(entry.split or "train", []).append(found)
+    return classes, labels
+
+
+def _print_summary(
+    annotations: Annotations, classes: list[str], labels: _Labels, names: dict[str, str]
+) -> None:
+    detection = annotations.kind == "detection"
+    several = not detection and any(len(found) != 1 for found in chain(*labels.values()))
+    print(f"{'multi-label ' if several else ''}{annotations.kind}, read as {annotations.format}")
+    for table in annotations.tables:
+        columns = ", ".join(repr(table.columns[i]) for i in table.labels + table.box)
+        name, image = annotations.listing.name(table.path), table.columns[table.image]
+        print(f"{name}: images in {image!r}, labels in {columns}")
+
+    counts = [Counter(chain(*images)) for images in labels.values()]
+    rows: list[list] = [["", *labels], ["images", *map(len, labels.values())]]
+    if detection or several:
+        empty = [images.count([]) for images in labels.values()]
+        rows.append([f"  with no {'box' if detection else 'label'}", *empty])
+    rows.append(["boxes" if detection else "labels", *(count.total() for count in counts)])
+    for name in classes:
+        title = f"{name} ({names[name]})" if name in names else name
+        rows.append([f"  {title if title.isprintable() else repr(title)}"])
+        rows[-1] += [count[name] for count in counts]
+    width = max(len(row[0]) for row in rows)
+    print()
+    for title, *cells in rows:
+        print(title.ljust(width) + "".join(f"{cell:>9}" for cell in cells))
+
+
+def _save_sheet(dataset: Dataset, path: Path) -> None:
+    """The images take turns by split and class, so that a rare class is on the sheet too."""
+    from matplotlib.figure import Figure  # slow to import, and only needed here
+    from matplotlib.patches import Rectangle
+
+    groups: dict[tuple[str, int], list] = {}
+    for split, samples in dataset.splits.items():
+        for sample in samples:
+            for label in set(sample.labels) or {-1}:
+                groups.setdefault((split, label), []).append((split, sample))
+    turns = filter(None, chain(*zip_longest(*groups.values())))
+    chosen = list(dict.fromkeys(turns))[:_SHEET_IMAGES]
+
+    columns = min(len(chosen), _SHEET_COLUMNS)
+    rows = -(-len(chosen) // columns)
+    figure = Figure(figsize=(3.5 * columns, 3.5 * rows), layout="constrained")
+    for i, (split, sample) in enumerate(chosen, 1):
+        axes = figure.add_subplot(rows, columns, i)
+        image = sample.load()
+        image.thumbnail((700, 700))
+        axes.imshow(image, extent=(0, sample.size[0], sample.size[1], 0))
+        axes.set_axis_off()
+        found = [dataset.classes[label] for label in sample.labels]
+        title = f"{split}: {sample.name[-40:]}"
+        if dataset.kind == "classification":
+            title += f"\n{', '.join(found)[:60]}"
+        axes.set_title(title, fontsize=8, parse_math=False)
+        for j, (x0, y0, x1, y1) in enumerate(sample.boxes):
+            colour = f"C{sample.labels[j] % 10}"
+            axes.add_patch(Rectangle((x0, y0), x1 - x0, y1 - y0, fill=False, color=colour))
+            if found.index(found[j]) == j:  # a name on every box would hide a crowded image
+                tag = axes.text(x0, y0, found[j][:40], fontsize=7, color="white", parse_math=False)
+                tag.set_bbox({"facecolor": colour, "linewidth": 0, "pad": 1})
+                tag.set(verticalalignment="bottom", in_layout=False)
+    try:
+        figure.savefig(path, dpi=120, format=path.suffix[1:] or "png")
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path}: {getattr(error, 'strerror', None) or error}") from None
