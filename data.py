@@ -45,6 +45,7 @@ class Sample:
     labels: tuple[int, ...]  # indices into the classes: one per box, or those of the image
     boxes: np.ndarray = field(default_factory=lambda: np.zeros((0, 4)))  # [n, 4], float64
     crowd: tuple[bool, ...] = ()  # per box, COCO's iscrowd; empty if none is
+    group: str = ""  # its patient (hashed) or volume, which a split must keep on one side
 
 
 @dataclass

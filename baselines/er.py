@@ -36,9 +36,9 @@ class Memory(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.register_buffer("pixels", torch.zeros(0, dtype=torch.uint8))
-        self.register_buffer("labels", torch.zeros(0, dtype=torch.long))
-        self.register_buffer("boxes", torch.zeros(0, dtype=torch.float64))
+        self.register_buffer("pixels", torch.zeros(0, 0, 0, 3, dtype=torch.uint8))
+        self.register_buffer("labels", torch.zeros(0, 2, dtype=torch.long))
+        self.register_buffer("boxes", torch.zeros(0, 4, dtype=torch.float64))
 
     def keep(self, task: Task, samples: Sequence[Sample], side: int) -> None:
         views = [View(sample, side, task) for sample in samples]
