@@ -17,6 +17,7 @@ from torch import Tensor
 
 from continual import progress
 from data import Prediction, View
+from support.backbones.shelf import shelved
 from support.backbones.weights import download, load_backbone
 from support.options import Options
 from transformer import as_map
@@ -42,18 +43,21 @@ class Patches:
             own = replace(own, weights=str(download("classification", remedy)))
         self.model = load_backbone("classification", own, top=0)
         self.grid = self.side // self.model.vit.patch
+        self._features = shelved(self._compute, self.model, HEIGHTS, options)
 
-    @torch.no_grad()
     def __call__(self, view: View) -> Tensor:
         """-> [L, D], the layers side by side, on the CPU."""
+        return self._features(replace(view, side=self.side).pixels()[None])[0].cpu()
+
+    @torch.no_grad()
+    def _compute(self, pixels: Tensor) -> Tensor:
         model, layers = self.model, []
-        image = replace(view, side=self.side).pixels().to(model.device).permute(2, 0, 1)
         with model.autocast():
-            x = model.vit.tokens(model.normalised(image[None]))
+            x = model.vit.tokens(model.normalised(pixels.to(model.device).permute(0, 3, 1, 2)))
             for block in model.vit.blocks:
                 layers.append(x := block(x))
-        read = [layers[round(height * len(layers)) - 1][0, 1:] for height in HEIGHTS]
-        return F.layer_norm(torch.stack(read, 1), (model.width,)).flatten(1).cpu()
+        read = [layers[round(height * len(layers)) - 1][:, 1:] for height in HEIGHTS]
+        return F.layer_norm(torch.stack(read, 2), (model.width,)).flatten(2)
 
 
 def ellipses(view: View, names: list[str], grid: int) -> Tensor:

@@ -19,11 +19,10 @@ from torch import Tensor
 
 import trunk
 from data import Batch, Kind, View
+from support.backbones.shelf import SPARE_DISK, Compute, shelved
 from support.backbones.weights import load_backbone
 from support.options import Options
 from transformer import Backbone
-
-SPARE_DISK = 2**30  # bytes that are left free
 
 
 class Trunk(trunk.Trunk):
@@ -32,6 +31,7 @@ class Trunk(trunk.Trunk):
         self.room = int(megabytes * 2**20)
         self._on_disk: dict[Hashable, tuple[int, torch.Size]] = {}
         self._file: IO[bytes] | None = None
+        self.source: Compute | None = None  # stands in for `compute` under --cache
 
     def batches(self, views: Sequence[View], size: int | None = None) -> Iterator[Batch]:
         """The views in order. Other threads decode the next batch while this one is computed."""
@@ -60,7 +60,7 @@ class Trunk(trunk.Trunk):
         images = torch.stack(list(pixels.values()))
         if self.model.device.type == "cuda":
             images = images.pin_memory()
-        fresh = dict(zip(pixels, self.compute(images)))
+        fresh = dict(zip(pixels, (self.source or self.compute)(images)))
         for key, rows in fresh.items():
             if not self._has(key):
                 self._put(key, rows)
@@ -94,4 +94,7 @@ class Trunk(trunk.Trunk):
 
 
 def load_trunk(kind: Kind, options: Options, top: int) -> Trunk:
-    return Trunk(load_backbone(kind, options, top), options.cache_mb)
+    model = load_backbone(kind, options, top)
+    loaded, layers = Trunk(model, options.cache_mb), (model.cut, model.key_depth)
+    loaded.source = shelved(trunk.Trunk(model).compute, model, layers, options)
+    return loaded

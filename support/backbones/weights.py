@@ -71,6 +71,7 @@ def native_bf16(device: torch.device) -> bool:
 def freeze(model: Backbone, device: torch.device, precision: str) -> Backbone:
     speed_up(model.requires_grad_(False).eval().to(device))
     half = precision == "bf16" or (precision == "auto" and native_bf16(device))
+    model.precision = "bf16" if half else "fp32"  # type: ignore[assignment]
     if half:
         for layer in _linears(model, "vit.", "box_mlp.", "text."):
             layer.bfloat16()
