@@ -16,6 +16,7 @@ from torchvision.ops import box_iou, generalized_box_iou
 from data import Target
 
 PATCHES_PER_BOX = 4
+NESTING = 4  # this many boxes may lie inside one another, besides the outermost
 L1_WEIGHT, GIOU_WEIGHT = 5.0, 2.0  # DETR's
 
 
@@ -27,15 +28,25 @@ def box_cost(truth: Tensor, boxes: Tensor) -> Tensor:
     return L1_WEIGHT * l1 + GIOU_WEIGHT * (1 - generalized_box_iou(truth, boxes))
 
 
-def match(cost: Tensor) -> Tensor:
-    """Each box claims its cheapest patches; a patch claimed twice goes to the cheaper claim.
-
-    cost [n, L] -> matched [n, L], bool.
-    """
-    cheapest = cost.topk(min(PATCHES_PER_BOX, cost.shape[1]), largest=False).indices
-    claimed = torch.zeros_like(cost, dtype=torch.bool).scatter(1, cheapest, True)
+def claim(cost: Tensor, count: int) -> Tensor:
+    """Each box claims its cheapest patches; a patch claimed twice goes to the cheaper claim."""
+    cheapest = cost.topk(min(count, cost.shape[1]), largest=False).indices
+    claimed = torch.zeros_like(cost, dtype=torch.bool).scatter(1, cheapest, True) & cost.isfinite()
     winner = cost.masked_fill(~claimed, torch.inf).argmin(0)  # [L]
     return claimed & (winner == torch.arange(len(cost), device=cost.device)[:, None])
+
+
+def match(cost: Tensor) -> Tensor:
+    """cost [n, L] -> matched [n, L], bool.
+
+    A box nested in another may lose every claim. It then takes a patch that is no box's best.
+    """
+    matched = claim(cost, PATCHES_PER_BOX)
+    for _ in range(min(len(cost) - 1, NESTING)):
+        best = claim(cost.masked_fill(~matched, torch.inf), 1).any(0)  # [L]
+        taken = claim(cost.masked_fill(best | matched.any(1, keepdim=True), torch.inf), 1)
+        matched = (matched & ~taken.any(0)) | taken
+    return matched
 
 
 def detection_loss(logits: Tensor, boxes: Tensor, target: Target) -> Tensor:

@@ -102,7 +102,7 @@ def test_phantoms_say_so_everywhere(monkeypatch, capsys):
 
         monkeypatch.setattr(plots, name, plot)
     start(Path("run"), ["Kvasir", "nuclei"], "--shot", 1, "--max-test", 1)
-    assert "| phantom data | polyp | nuclei | FAP" in capsys.readouterr().out
+    assert "AP on phantom data" in capsys.readouterr().out
     assert results(Path("run"))["source"] == {"polyp": "phantom", "nuclei": "phantom"}
     assert list(notes.values()) == ["phantom data"] * 4
 

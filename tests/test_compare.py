@@ -50,7 +50,11 @@ def one(out, pattern):
 def test_the_table_holds_each_runs_own_result(tasks, out, tmp_path, capsys):
     start(out, tasks, "--method", "zero-shot,idpa", "--seed", "0,5")
     table = (out / "table.md").read_text(encoding="utf-8")
-    assert table.strip() in capsys.readouterr().out and (out / "curves.png").exists()
+    printed = [line for line in capsys.readouterr().out.splitlines() if line.startswith("|")]
+    for brief, full in zip(printed[2:], table.splitlines()[2:-2], strict=True):
+        ours, theirs = ([cell.strip() for cell in line.split("|")] for line in (brief, full))
+        assert len(brief) <= 100 and ours[1:-1] == theirs[1:2] + theirs[4:8]
+    assert (out / "curves.png").exists() and (out / "tasks.png").exists()
     assert r"=\$b\$" in table and "Seeds: 0, 5. Vocabulary: seen." in table
     with open(out / "table.csv", encoding="utf-8", newline="") as file:
         zero_shot, idpa = csv.DictReader(file)

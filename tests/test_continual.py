@@ -15,10 +15,14 @@ from by_hand import (
     snapshot,
     two_tasks,
 )
+from toy_tasks import Learner, toy_task
 
+import continual
 import metrics
+import options
+import trunk as trunk_module
 from continual import Pool, answer, examine, k_means, learn
-from data import InputError, View
+from data import InputError, View, training_views
 from methods import IDPA, ToRe
 from support.backbones.cache import Trunk
 from support.run import scoring, store
@@ -204,3 +208,41 @@ def test_training_that_diverges_is_an_error():
 def test_a_task_of_one_view_still_finds_a_similar_image_familiar():
     method = pool_with_keys([F.normalize(torch.randn(1, D), dim=-1)], keys=4)
     assert method.is_familiar(0.98) and not method.is_familiar(0.8)
+
+
+def test_the_lessons_own_defaults_and_trunk_suffice():
+    tasks = [toy_task("detection", number) for number in range(2)]
+    model = Learner("idpa").model
+    method = IDPA(model, options.Options(size=64, epochs=0.25))
+    rows = list(continual.learn_in_turn(method, tasks, trunk_module.Trunk(model)))
+    assert [list(row.scores) for row in rows] == [[0], [0, 1]] and len(rows[0].losses) == 3
+
+
+@pytest.mark.parametrize("name", ["idpa", "diki", "sequential"])
+def test_each_row_equals_asking_every_image_afresh(name):
+    """The last task trains on the first one's test images, so its keys win them."""
+    learner = Learner(name)
+    method, trunk, tasks = learner.method, learner.trunk, learner.stream
+    tasks[2].train = tasks[0].test[:1]
+    for row in continual.learn_in_turn(method, tasks, trunk):
+        for i, task in enumerate(method.tasks):
+            fresh = list(continual.answer(method, task.test, trunk))
+            assert [a.task for a in row.answers[i]] == [a.task for a in fresh]
+            assert row.scores[i] == metrics.score(task, fresh)
+    assert row.answers[0][0].task == 2
+
+
+def test_an_old_image_meets_only_the_new_keys():
+    learner, compared = Learner("idpa"), []
+    rows = continual.learn_in_turn(learner.method, learner.stream, learner.trunk)
+    next(rows), next(rows)
+    learner.method.keys[0].register_forward_hook(lambda _, x, out: compared.append(len(out)))
+    next(rows)
+    assert sum(compared) <= 3 * len(learner.stream[2].test)  # none of the four old images
+
+
+def test_a_task_that_forbids_mirroring_has_no_mirrored_view():
+    task, settings = toy_task("detection", 0), options.Options()
+    assert any(view.flip for view in training_views(task, settings))
+    task.mirror = False
+    assert not any(view.flip for view in training_views(task, settings))

@@ -36,6 +36,14 @@ def owners(cost):
         for patch in sorted(range(len(row)), key=row.__getitem__)[:PATCHES_PER_BOX]:
             if patch not in owner or row[patch] < cost[owner[patch]][patch]:
                 owner[patch] = box
+    while left := [box for box in range(len(cost)) if box not in owner.values()]:
+        own = [[p for p in owner if owner[p] == box] for box in range(len(cost))]
+        best = {min(mine, key=row.__getitem__) for mine, row in zip(own, cost) if mine}
+        if not (spare := set(range(len(cost[0]))) - best):
+            break
+        wishes = {box: min(spare, key=cost[box].__getitem__) for box in left}
+        for box in sorted(left, key=lambda box: -cost[box][wishes[box]]):  # the cheapest last
+            owner[wishes[box]] = box
     return owner
 
 
@@ -53,6 +61,14 @@ def test_box_cost_equals_a_loop():
 def test_matching_equals_a_loop(n, L):
     cost = torch.randn(n, L)
     assert {patch: box for box, patch in match(cost).nonzero().tolist()} == owners(cost.tolist())
+
+
+def test_each_of_five_nested_boxes_gets_a_patch():
+    margins = 0.2 + 0.01 * torch.arange(5.0)[:, None]
+    truth = torch.cat([margins, margins, 1 - margins, 1 - margins], 1)
+    guesses = truth[0] + 0.001 * torch.arange(9.0)[:, None]  # all fit the outermost best
+    matched = match(box_cost(truth, guesses))
+    assert matched.any(1).all() and matched.sum(0).max() == 1
 
 
 @pytest.mark.parametrize("labels", [[], [1], [2, 0, 2]])

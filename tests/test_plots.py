@@ -45,6 +45,8 @@ def draw(tmp_path, monkeypatch):
     [
         (plots.matrix, ([ROW[: i + 1] for i in range(6)], NAMES, "AP")),
         (plots.routing, (np.eye(6, dtype=int), NAMES)),
+        (plots.histories, ({"idpa": [ROW[: i + 1] for i in range(6)]}, NAMES, "AP")),
+        (plots.losses, (dict.fromkeys(NAMES, [3.0, 1.0]),)),
         (plots.curves, (dict.fromkeys(NAMES, ROW), "AP")),
         (plots.bars, ({"tore": ROW}, NAMES, "F1")),
         (plots.bars, (dict.fromkeys(NAMES, [1.0]), ["aptos"], "F1")),
@@ -111,3 +113,15 @@ def test_depth_counts_the_active_tokens(draw):
     texts, _ = draw(plots.depth, [("fundus", IMAGE, GATE < 0.5, GATE)])
     counts = [text for text in texts if text.endswith("active")]
     assert counts == [f"step {k}: {n} of 16 active" for k, n in ((1, 16), (2, 8), (3, 0))]
+
+
+def test_many_tasks_do_not_make_a_large_figure(draw):
+    rows = [[50.0] * (i + 1) for i in range(93)]
+    texts, pixels = draw(plots.matrix, rows, [f"task {i}" for i in range(93)], "AP")
+    assert max(pixels.shape) < 1500 and len(texts) < 100
+
+
+def test_missing_letters_are_warned_of_and_control_codes_are_spelled_out(draw, capsys):
+    texts, _ = draw(plots.matrix, [[1.0]], ["\U00013000 \x1b[2J"], "AP")
+    assert "\U00013000 \\x1b[2J" in texts
+    assert "fonts lack letters such as \U00013000" in capsys.readouterr().err

@@ -27,9 +27,10 @@ def carry_out(given: dict[str, Any], learn: Learn) -> str:
     before = pool_stamp(folder)
     try:
         if comparing:
-            text = compare(given, entries or [""], seeds or [0], learn)
+            text, after = compare(given, entries or [""], seeds or [0], learn), ""
         else:
-            text = report.closing_table(learn(given))
+            results = learn(given)
+            text, after = report.closing_table(results), f"\n{report.next_step(results)}"
     except KeyboardInterrupt:
         advice = f'Finished tasks are kept: repeat the command with --out "{folder}" --resume'
         if given.get("overwrite"):
@@ -37,7 +38,7 @@ def carry_out(given: dict[str, Any], learn: Learn) -> str:
             if before and before == pool_stamp(folder):  # --resume would go on with the old run
                 advice = f"{folder} still holds the old run: repeat the command as it is"
         raise KeyboardInterrupt(advice) from None
-    return f"\n{text}\nSaved in {printable(str(folder))}"
+    return f"\n{text}\n\nSaved in {printable(str(folder))}{after}"
 
 
 def one_run(given: dict[str, Any]) -> dict[str, Any]:

@@ -31,6 +31,11 @@ from trunk import Trunk
 _ROOT = Path(__file__).parents[2]
 _LESSON = "classifier continual data dpa glip_mini ipg losses methods metrics options recursion"
 _LESSON += " train transformer trunk"  # by name: once installed, they lie among other packages'
+BRIEF = {
+    "detection": ["FAP", "CAP", "FFP", "routing"],
+    "classification": ["ACC", "F1", "Forgetting", "routing"],
+}
+PANELS = 4  # entries that tasks.png can hold
 Learn = Callable[..., Record]  # train.learn_tasks
 
 
@@ -172,9 +177,11 @@ def _save(folder: Path, results: dict[str, list[Record]]) -> str:
 
     seeds = ", ".join(str(r["settings"]["seed"]) for r in next(iter(results.values())))
     scored = dict.fromkeys(each[0]["settings"]["vocabulary"] for each in results.values())
-    table = f"{report.markdown(shown)}\n\nSeeds: {seeds}. Vocabulary: {' or '.join(scored)}."
+    notes = f"\n\nSeeds: {seeds}. Vocabulary: {' or '.join(scored)}."
+    if any(r["settings"].get("pick") == "typical" for each in results.values() for r in each):
+        notes += " Typical shots (--pick) were used."
     if kind == "classification":
-        table += _intervals(results)
+        notes += _intervals(results)
         f1 = {entry: per_task(each, "F1") for entry, each in results.items()}
         report.draw(plots.bars, folder / "f1.png", f1, tasks, "macro-F1", note)
     curves = {
@@ -185,8 +192,20 @@ def _save(folder: Path, results: dict[str, list[Record]]) -> str:
     text = io.StringIO()
     csv.writer(text).writerows(sheet)
     store.write(folder / "table.csv", text.getvalue().encode())
-    store.write(folder / "table.md", f"{table}\n".encode())
-    return table
+    store.write(folder / "table.md", f"{report.markdown(shown)}{notes}\n".encode())
+    if len(results) <= PANELS:
+        matrices = {entry: each[0]["matrix"] for entry, each in results.items()}
+        seed = f"{note}, seed {first['settings']['seed']}"
+        report.draw(plots.histories, folder / "tasks.png", matrices, first["tasks"], main, seed)
+    return _brief(shown, BRIEF[kind]) + notes + "\ntable.md adds each task's score, and the costs."
+
+
+def _brief(table: list[list[str]], titles: list[str]) -> str:
+    """The columns that fit a console."""
+    wanted = [len(table[0]) - 1 - table[0][::-1].index(title) for title in titles]
+    rows = [[row[i] for i in wanted] for row in table]
+    room = report.WIDTH - 4 - sum(3 + max(map(len, column)) for column in zip(*rows))
+    return report.markdown([[report.shortened(a[0], room - 4), *b] for a, b in zip(table, rows)])
 
 
 def _intervals(results: dict[str, list[Record]]) -> str:

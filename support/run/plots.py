@@ -4,6 +4,8 @@ Each function writes one file, with `note` (such as "phantom data") printed unde
 Panels have a fixed size in inches and the page grows around them, so a long name is never cut.
 """
 
+import functools
+import re
 import textwrap
 import warnings
 from collections import Counter
@@ -24,9 +26,13 @@ from matplotlib.ticker import MaxNLocator
 from matplotlib.transforms import Bbox
 from PIL import Image
 
+from support.command import printable, warn
+
+Matrix = list[list[float | None]]
 Mark = tuple[Sequence[float], str, float | None]  # xyxy in pixels, label, score
 
 _DPI = 150
+_MOST = 20  # tasks or lines that a figure names; with more, it keeps its size and numbers them
 _SERIES_COLOURS = [colormaps["tab20"](i) for i in (*range(0, 20, 2), *range(1, 20, 2))]
 _BOX_COLOURS = ["lime", "cyan", "yellow", "magenta", "orange", "dodgerblue", "red", "white"]
 _BOX_LINES = ["-", "--", ":", "-."]
@@ -66,6 +72,38 @@ def curves(path: Path, curves: dict[str, list[float | None]], score_name: str, n
     axes.set(xlabel="tasks learned", xlim=(0.5, max(map(len, curves.values()), default=1) + 0.5))
     axes.set_ylim(0, max(1, 1.08 * axes.dataLim.y1))
     _legend(axes, list(axes.lines), curves, handlelength=3)
+    _save(path, axes.figure, note)
+
+
+def histories(
+    path: Path, matrices: dict[str, Matrix], tasks: Sequence[str], score_name: str, note: str
+) -> None:
+    """A panel per method and a line per task, from when it is learned. A fall is forgetting."""
+    figure, width = _figure(), 6.0 if len(matrices) == 1 else 4.2
+    top = max([1, *(cell or 0 for rows in matrices.values() for row in rows for cell in row)])
+    for column, (name, rows) in enumerate(matrices.items()):
+        axes = _chart(width, "" if column else f"{score_name} (%)", figure, column * (width + 0.6))
+        for task in range(len(rows)):
+            known = [(i, row[task]) for i, row in enumerate(rows[task:], task + 1)]
+            points = np.array([point for point in known if point[1] is not None]).reshape(-1, 2)
+            style = {"marker": "o", "ms": 4.5 * (len(rows) <= _MOST), "clip_on": False}
+            axes.plot(*points.T, color=_SERIES_COLOURS[task % 20], **style)
+        axes.xaxis.set_major_locator(MaxNLocator(15, integer=True, min_n_ticks=1))
+        axes.set(title=name, xlabel="tasks learned", xlim=(0.5, len(rows) + 0.5))
+        axes.set_ylim(0, 1.08 * top)
+    if len(tasks) <= _MOST:
+        _legend(axes, list(axes.lines), tasks)
+    _save(path, figure, note)
+
+
+def losses(path: Path, per_task: dict[str, list[float]], note: str) -> None:
+    """The training loss at each step, a line per task."""
+    axes = _chart(6.0, "training loss")
+    for i, steps in enumerate(per_task.values()):
+        axes.plot(np.arange(1, len(steps) + 1), steps, color=_SERIES_COLOURS[i % 20], lw=1)
+    axes.set(xlabel="step")
+    if len(per_task) <= _MOST:
+        _legend(axes, list(axes.lines), per_task)
     _save(path, axes.figure, note)
 
 
@@ -179,11 +217,19 @@ def _save(path: Path, figure: Any, note: str) -> None:
     footer = figure.text(0, 0, "", size=10, weight="bold", color="firebrick", va="top")
     for text in figure.findobj(Text):
         text.set(parse_math=False, usetex=False, family=fonts)  # a name like "$x$" is not maths
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+        text.set_text("\n".join(map(printable, text.get_text().split("\n"))))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
         content = figure.get_tightbbox()
         footer.set(x=content.x0, y=content.y0 - 0.1, text=_wrap(note, max(content.width, 4), 10))
         figure.savefig(path, dpi=_DPI, bbox_inches="tight", pad_inches=0.15)
+    if codes := {int(c) for each in caught for c in re.findall(r"^Glyph (\d+)", str(each.message))}:
+        _warn_of_letters("".join(map(chr, sorted(codes)[:10])))
+
+
+@functools.cache  # once, not for every figure
+def _warn_of_letters(letters: str) -> None:
+    warn(f"the figures' fonts lack letters such as {letters}, which are drawn as boxes")
 
 
 def _wrap(text: str, inches: float, points: float) -> str:
@@ -202,14 +248,15 @@ def _legend(axes: Axes, keys: Sequence[Artist], names: Iterable[str], **options:
 
 
 def _name_columns(axes: Axes, names: Sequence[str], inches_each: float) -> None:
+    names = [printable(name) for name in names]
     axes.set_xticks(range(len(names)), names, size=9)
     if 0.08 * max(map(len, names), default=0) > inches_each:
         for text in axes.get_xticklabels():
             text.set(rotation=40, ha="right", rotation_mode="anchor")
 
 
-def _chart(inches: float, ylabel: str) -> Axes:
-    axes = _figure().add_axes((0, 0, inches, 3.8), ylabel=ylabel, axisbelow=True)
+def _chart(inches: float, ylabel: str, figure: Figure | None = None, left: float = 0) -> Axes:
+    axes = (figure or _figure()).add_axes((left, 0, inches, 3.8), ylabel=ylabel, axisbelow=True)
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(axis="y", color="0.9")
     return axes
@@ -218,6 +265,12 @@ def _chart(inches: float, ylabel: str) -> Axes:
 def _table(rows: list[list[float | None]], names: Sequence[str], colours: str) -> Axes:
     """A square of shaded numbers. Short rows leave the rest blank."""
     n = len(names)
+    if n > _MOST:
+        axes = _figure().add_axes((0, 0, 7, 7))
+        shades = np.array([row + [None] * (n - len(row)) for row in rows], float)
+        image = axes.imshow(shades, colours, vmin=0, extent=(0.5, n + 0.5, n + 0.5, 0.5))
+        axes.figure.colorbar(image, axes.inset_axes((1.02, 0, 0.03, 1)))
+        return axes
     cell = float(np.clip(3 / n, 0.48, 1.2))  # inches
     axes = _figure().add_axes((0, 0, n * cell, n * cell), frame_on=False)
     darkest = max([1, *(value for row in rows for value in row if value is not None)])
@@ -229,7 +282,7 @@ def _table(rows: list[list[float | None]], names: Sequence[str], colours: str) -
             ink = "white" if shade > 0.65 else "black" if value else "0.45"
             axes.text(j, i, _number(value), ha="center", va="center", size=9, color=ink)
     axes.set(xlim=(-0.5, n - 0.5), ylim=(n - 0.5, -0.5))
-    axes.set_yticks(range(n), names, size=9)
+    axes.set_yticks(range(n), [printable(name) for name in names], size=9)
     axes.tick_params(length=0)
     _name_columns(axes, names, cell)
     return axes

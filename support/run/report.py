@@ -1,6 +1,8 @@
 """What a run prints and draws."""
 
 import re
+import shlex
+import textwrap
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +13,7 @@ import torch
 import metrics
 from continual import Method, answer
 from data import Prediction, Sample, Task, View
+from support.command import printable
 from support.files import staged
 from support.options import Options
 from support.run import plots, scoring, store
@@ -23,7 +26,20 @@ HEADLINE = {
     "detection": ["FAP", "CAP", "FFP"],
     "classification": ["ACC", "F1", "BAcc", "MCC", "Forgetting"],
 }
-_MARKUP = re.compile(r"[\\|$<*`\[]")
+_MARKUP = re.compile(r"[\\|$<*`\[~&]|(?<![^\W_])_|_(?![^\W_])")  # a_b is not emphasis
+WIDTH = 100  # of the console
+MEANING = {
+    "FAP": "final average AP: the mean of the last column",
+    "CAP": "the same mean, averaged over every point on the way",
+    "FFP": "forgetting: the AP that earlier tasks lost after they were learned",
+    "ACC": "accuracy at the end, as a mean over the tasks",
+    "F1": "macro-F1, in which a rare class counts as much as a common one",
+    "BAcc": "balanced accuracy: the mean of the classes' recalls",
+    "MCC": "Matthews' correlation: 0 is chance and 1 is perfect",
+    "Forgetting": "the accuracy that earlier tasks lost since their best",
+}
+FORGETTING = "--tasks polyp,nuclei,kidney_ct --shot 10 --backbone tiny --method sequential,idpa"
+EXAMPLES = 16  # tasks that examples.png and depth.png show
 
 
 def number(value: float | None) -> str:
@@ -32,7 +48,9 @@ def number(value: float | None) -> str:
 
 def markdown(rows: Sequence[Sequence[str]]) -> str:
     """A table that reads well in a console too. The first row is the header."""
-    cells = [[_MARKUP.sub(r"\\\g<0>", " ".join(cell.split())) for cell in row] for row in rows]
+    cells = [
+        [_MARKUP.sub(r"\\\g<0>", printable(" ".join(cell.split()))) for cell in row] for row in rows
+    ]
     widths = [max(3, *map(len, column)) for column in zip(*cells)]
     cells.insert(1, ["-" * width for width in widths])
     return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in cells)
@@ -59,32 +77,46 @@ def announce(method: Method, options: Options, tasks: list[Task]) -> None:
     )
     if tasks[0].source == "phantom":
         print("Phantoms are drawn, not real: these scores say nothing about patients.")
-    if method.notice:
-        print(f"{options.method}: {method.notice}")
+    forms: dict[str, list[str]] = {}
+    for task in tasks:
+        if task.source == "real" and task.train and "format" in task.origin:
+            forms.setdefault(task.origin["format"], []).append(printable(task.name))
+    lines = [f"Read as {form}: {', '.join(names)}" for form, names in forms.items()]
+    for line in lines + [f"{options.method}: {method.notice}"] * bool(method.notice):
+        print(textwrap.fill(line, WIDTH, subsequent_indent="  "))
 
 
 def progress_line(record: Record, total: int) -> None:
     row, name = record["matrix"][-1], record["tasks"][-1]["name"]
     score = f"{scoring.MAIN_SCORE[record['kind']]} {number(row[-1]):>6}"
-    print(f"[{len(row):>2}/{total}] {name:<18} {score}", flush=True)
+    print(f"[{len(row):>2}/{total}] {printable(name):<18} {score}", flush=True)
 
 
 def closing_table(results: Record) -> str:
-    """In the form of iDPA's Table 1 or ToRe's Table 2."""
-    tasks, headline = columns(results), HEADLINE[results["kind"]]
-    final = dict(zip(results["tasks"], results["matrix"][-1]))
-    name = results["settings"]["method"] + (" (bound)" if results["bound"] else "")
-    row = [name, *(number(final[t]) for t in tasks), *(number(results[h]) for h in headline)]
-    lines = [markdown([[source(results), *tasks, *headline], row]), ""]
+    """A row per task, and then the papers' summary figures with their meaning."""
+    matrix, kind = results["matrix"], results["kind"]
+    cells = {"just learned": [row[-1] for row in matrix], "at the end": matrix[-1]}
+    if any(score is not None for score in results["zero_shot"].values()):
+        cells = {"zero-shot": list(results["zero_shot"].values())} | cells
+    title = f"{scoring.MAIN_SCORE[kind]} on {source(results)}"
+    names = [title, *(shortened(printable(task), 56) for task in results["tasks"])]
+    rows = [list(cells), *(map(number, row) for row in zip(*cells.values()))]
+    side = max(map(len, names))
+    lines = [f"{name:<{side}}" + "".join(f"{x:>14}" for x in row) for name, row in zip(names, rows)]
+    lines.append("")
+    for name in HEADLINE[kind]:
+        lines.append(f"{name:<10} {number(results[name]):>6}  {MEANING[name]}")
+    if (routed := results["routing_accuracy"]) is not None:
+        lines.append(f"{'Routing':<10} {routed:>5.1f}%  of test images found their task's expert")
+    if results["bound"]:
+        lines.append("This is a bound: it is told each image's task, or sees all tasks at once.")
+    if any(each.get("pick") == "typical" for each in results["task_settings"].values()):
+        lines.append("The shots were the most typical images, and not the papers' random ones.")
     if gone := [task for task in results["tasks"] if task not in results["covers"]]:
         covered = ", ".join(results["covers"]) or "no task"
         lines.append(
             f"The summary covers {covered}; there are no labelled test images for "
             f"{', '.join(gone)}."
-        )
-    if results["routing_accuracy"] is not None:
-        lines.append(
-            f"Routing: {results['routing_accuracy']:.1f}% of test images found their task."
         )
     if lost := results.get("misrouted"):
         lines.append(
@@ -99,7 +131,18 @@ def closing_table(results: Record) -> str:
     for task, scores in results["scores"].items():
         if (count := scores.get("false_positives_per_empty_image")) is not None:
             lines.append(f"{task}: {count:.2f} false positives per test image without boxes.")
-    return "\n".join(lines)
+    return "\n".join(textwrap.fill(printable(line), WIDTH) for line in lines)
+
+
+def shortened(text: str, width: int) -> str:
+    return text if len(text) <= width else f"{text[: width // 2 - 1]}..{text[1 - width // 2 :]}"
+
+
+def next_step(results: Record) -> str:
+    if "real" in results["source"].values():
+        run = printable(shlex.quote(results["settings"]["out"]))
+        return f"Next, use it on new images:\n  python predict.py {run} IMAGES --draw drawn"
+    return f"Next, watch plain fine-tuning forget:\n  python train.py {FORGETTING}"
 
 
 def draw(plot: Callable[..., None], path: Path, *arguments: Any) -> None:
@@ -112,7 +155,9 @@ def figures(folder: Path, results: Record, method: Method, trunk: Trunk) -> None
     tasks, matrix, name = results["tasks"], results["matrix"], results["settings"]["method"]
     score, note = scoring.MAIN_SCORE[results["kind"]], source(results)
     store.clear_figures(folder)
-    draw(plots.curves, folder / "curve.png", {name: curve(results)}, score, note)
+    draw(plots.histories, folder / "curve.png", {name: matrix}, tasks, score, note)
+    if losses := {task: steps for task, steps in results["losses"].items() if steps}:
+        draw(plots.losses, folder / "loss.png", losses, note)
     if "routing_confusion" in results:
         confusion = np.array(results["routing_confusion"])
         draw(plots.routing, folder / "routing.png", confusion, tasks, note)
@@ -148,7 +193,7 @@ def depth_maps(prediction: Prediction) -> tuple[np.ndarray, np.ndarray]:
 def _examples(folder: Path, name: str, method: Method, trunk: Trunk, note: str) -> None:
     """Each task's first labelled test image: iDPA's Fig. 7, or ToRe's Fig. 8."""
     model, boxes, depths = trunk.model, [], []
-    for i, task in enumerate(method.tasks):
+    for i, task in enumerate(method.tasks[:EXAMPLES]):
         for sample in [s for s in task.test if len(s.boxes)][:1] or task.test[:1]:
             (ours,) = answer(method, [sample], trunk, i if method.told_task else None)
             if ours.prediction.trace is not None:
