@@ -8,7 +8,8 @@ import pytest
 from PIL import Image
 
 from data import InputError
-from support.readers.images import find_images, open_image, read_header
+from support.readers.images import open_image, read_header
+from support.readers.scans import find_images, open_scan
 
 GREY = np.random.default_rng(0).integers(0, 256, (6, 10), dtype=np.uint8)
 GREY[0, :2] = 0, 255
@@ -87,9 +88,9 @@ def test_exif_rotation_is_undone_once(tmp_path, orientation, name, dtype):
 @pytest.mark.parametrize(
     "name, content, message",
     [
-        ("a.dcm", b"x", "DICOM.*convert"),
-        ("IM0001", bytes(128) + b"DICM", "DICOM.*convert"),
-        ("a.nii.gz", b"x", "NIfTI.*PNG"),
+        ("a.dcm", b"x", "DICOM"),
+        ("IM0001", bytes(128) + b"DICM", "DICOM"),
+        ("a.nii.gz", b"x", "damaged NIfTI"),
         ("a.png", b"", "not an image"),
         ("a.png", png(9_000, 9_000, 8, 0, b""), "80,000,000 pixels"),
         ("a.png", png(90_000, 90_000, 8, 0, b""), "80,000,000 pixels"),
@@ -101,7 +102,7 @@ def test_what_cannot_be_read_is_found_and_explained(tmp_path, name, content, mes
     (tmp_path / name).write_bytes(content)
     (path,) = find_images(tmp_path)
     with pytest.raises(InputError, match=f"{name}: .*{message}"):
-        open_image(path)
+        open_scan(path).sample().load()
 
 
 def test_a_stack_of_slices_is_refused(tmp_path):

@@ -226,7 +226,6 @@ BAD = {
     "data.yaml: larger than the limit": YOLO | {"data.yaml": "#" * 1_000_001},
     "2,001 classes": {"a.txt": "".join(f"{i} .5 .5 .2 .2\n" for i in range(2001))},
     "a.xlsx: .*CSV": {"a.xlsx": "x"},
-    "a.dcm: DICOM": {"a.dcm": "x"},
     "found images but no labels": {"images/b.png": SIZE},
 }
 

@@ -1,29 +1,36 @@
-"""Any image file to upright 8-bit RGB, or one line that says why not.
+"""A picture to upright 8-bit RGB, or one line that says why not; and what all scans share.
 
 Grey, palette and CMYK are converted, transparency is laid over black, and the EXIF rotation is
 applied. Deeper images are scaled by their own range, v -> 255 (v - min) / (max - min), because a
 12-bit scan in a 16-bit file would otherwise be clipped to white or be nearly black.
 """
 
+import hashlib
+import importlib
+import math
 import os
+import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageFile, UnidentifiedImageError
 
-from data import InputError
+from data import InputError, Sample
 
 MAX_PIXELS = 80_000_000
+MAX_VOXELS = 1_000_000_000
+PICTURES = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".bmp", ".webp", ".gif")
+PICTURES += (".jfif", ".pgm", ".ppm", ".jp2")  # type: ignore[assignment]
+WINDOWS = {"lung": "-600,1500", "abdomen": "40,400", "bone": "400,1800", "brain": "40,80"}
 
 _FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "WEBP", "GIF", "PPM", "JPEG2000")
-_PICTURES = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".bmp", ".webp", ".gif")
-_RARER_PICTURES = (".jfif", ".pgm", ".ppm", ".jp2")
-_DICOM = (".dcm", ".dicom", ".ima")
-_VOLUMES = (".nii", ".nii.gz", ".mha", ".mhd", ".nrrd")
 _SYSTEM = {"__macosx", "@eadir", "$recycle.bin", "system volume information", "thumbs.db"}
+_STRIP = 1 << 20  # values worked on at once, so that no float copy of a whole image is made
 _UPRIGHT = {  # EXIF orientation -> what undoes it; 5 to 8 swap width and height
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -33,26 +40,97 @@ _UPRIGHT = {  # EXIF orientation -> what undoes it; 5 to 8 swap width and height
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_held: dict["Scan", Any] = {}  # the contents of one file, the last that was asked for
+_holding = threading.RLock()
+
+
+class Scan:
+    """One file and the images in it. Making one reads only the header."""
+
+    path: Path
+    size: tuple[int, int]  # (width, height) of each image, upright
+    slices: Sequence[int | None] = (None,)  # as numbered in the file, from 0; None for one image
+    group = ""  # a hash that the images of one patient or one volume share
+    turned = False  # by EXIF
+
+    def sample(self, number: int | None = None, window: str | None = None) -> Sample:
+        """An image with no labels. Windows that give the same pixels give the same digest."""
+        window = window if window and self.takes(window) else None
+        recipe = self._recipe(number, window)
+        digest = hashed(self.digest, recipe) if recipe else self.digest
+        load = partial(self._load, number, window)
+        return Sample(str(self.path), digest, load, self.size, (), group=self.group)
+
+    def voxels(self, number: int | None, box: list[float]) -> list[float]:
+        """(x0, y0, x1, y1) on a slice -> (i0, j0, k0, i1, j1, k1) along the file's own axes.
+
+        The far ends are exclusive. In DICOM, i is the column, j the row and k the frame.
+        """
+        return [box[0], box[1], number or 0, box[2], box[3], (number or 0) + 1]
+
+    def takes(self, window: str) -> bool:
+        """Whether this window means anything for the file."""
+        return False
+
+    @cached_property
+    def digest(self) -> str:
+        with reading(self.path, "file"), self.path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+    def contents(self) -> Any:
+        with _holding:
+            if self not in _held:
+                _held.clear()
+                _held[self] = self._read()
+            return _held[self]
+
+    def _load(self, number: int | None, window: str | None) -> Image.Image:
+        with reading(self.path, "image"):
+            image = self._render(number, window)
+            return image if image.mode == "RGB" else image.convert("RGB")
+
+    def _recipe(self, number: int | None, window: str | None) -> tuple:
+        """What decides the pixels, besides the file's bytes."""
+        return ()
+
+    def _read(self) -> Any:
+        raise NotImplementedError
+
+    def _render(self, number: int | None, window: str | None) -> Image.Image:
+        raise NotImplementedError
+
+
+class Picture(Scan):
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.size, self.turned = read_header(path)
+
+    def _render(self, number: int | None, window: str | None) -> Image.Image:
+        return open_image(self.path)
 
 
 def open_image(path: Path) -> Image.Image:
-    """The upright 8-bit RGB image."""
-    image = decode(path)
-    if image.mode.startswith(("I", "F")):
-        image = _stretch(np.asarray(image))
-    elif image.mode in ("RGB", "RGBA") and (low := _low_bytes(path)):
-        image = _stretch((np.asarray(image).astype(np.uint16) << 8 | np.asarray(low))[..., :3])
-    elif image.has_transparency_data:
-        black = Image.new("RGBA", image.size, "black")
-        image = Image.alpha_composite(black, image.convert("RGBA"))
-    image = image.convert("RGB")
+    """The upright 8-bit RGB image of a picture."""
+    with reading(path, "image"):
+        image = _deep_colour(path) or decode(path)
+        if image.mode.startswith(("I", "F")):
+            pixels = np.asarray(image)
+            low, high = value_range(pixels)
+            image = stretch(pixels, *((high, low) if image.info.get("inverted") else (low, high)))
+            del pixels
+        elif image.has_transparency_data:
+            black = Image.new("RGBA", image.size, "black")
+            image = Image.alpha_composite(black, image.convert("RGBA"))
+        image = image.convert("RGB")
     image.info = {}  # a saved copy must not carry the rotation again, or a patient's name
     return image
 
 
 def decode(path: Path) -> Image.Image:
-    """The upright image in the file's own mode, as masks need it."""
+    """The upright picture in the file's own mode, as masks need it."""
     with _opened(path) as image:
+        # Pillow undoes a TIFF's WhiteIsZero only up to 8 bits.
+        image.info["inverted"] = image.format == "TIFF" and image.getexif().get(262) == 0
         return _load_upright(image)
 
 
@@ -66,20 +144,93 @@ def read_header(path: Path) -> tuple[tuple[int, int], bool]:
         return (height, width) if orientation >= 5 else (width, height), orientation != 1
 
 
-def find_images(path: Path) -> Iterator[Path]:
-    """A file itself, or the images under a folder, DICOM and NIfTI included, in sorted order."""
-    if path.is_dir():
-        yield from filter(is_image, walk(path))
-    elif path.exists():
-        yield path
-    else:
-        raise InputError(f"{path}: no such file or folder")
+def parse_window(window: str | None) -> tuple[float, float] | None:
+    """The values that are shown as black and as white."""
+    if window is None:
+        return None
+    try:
+        level, width = map(float, WINDOWS.get(window.lower(), window).split(","))
+        if math.isfinite(level + width) and width > 0:
+            return level - width / 2, level + width / 2
+    except ValueError:
+        pass
+    raise InputError(
+        f"--window {window}: expected {', '.join(WINDOWS)}, or LEVEL,WIDTH with a width above 0"
+    )
 
 
-def is_image(path: Path) -> bool:
-    if not path.suffix[1:].isalpha() and _is_dicom(path):  # scanners write IM0001 or 1.2.840.5
-        return True
-    return path.name.lower().endswith(_PICTURES + _RARER_PICTURES + _DICOM + _VOLUMES)
+def value_range(pixels: np.ndarray, convert: Callable = np.asarray) -> tuple[float, float]:
+    """The lowest and highest finite value."""
+    ends = []
+    for rows in _strips(pixels):
+        values = convert(pixels[rows])
+        finite = values[np.isfinite(values)] if values.dtype.kind == "f" else values
+        ends += [float(finite.min()), float(finite.max())] if finite.size else []
+    return min(ends, default=0.0), max(ends, default=0.0)
+
+
+def stretch(
+    pixels: np.ndarray, black: float, white: float, convert: Callable = np.asarray
+) -> Image.Image:
+    result = np.empty(pixels.shape, np.uint8)
+    for rows in _strips(pixels):
+        scaled = (convert(pixels[rows]).astype(np.float64) - black) * (255 / (white - black or 1))
+        result[rows] = np.nan_to_num(scaled).clip(0, 255).round()
+    return Image.fromarray(result)
+
+
+def _strips(pixels: np.ndarray) -> Iterator[slice]:
+    step = max(1, _STRIP // pixels[0].size)
+    return (slice(start, start + step) for start in range(0, len(pixels), step))
+
+
+def check_size(path: Path, width: int, height: int, count: int = 1) -> None:
+    if width * height > MAX_PIXELS:
+        raise _too_large(path)
+    if not 0 < width * height * count <= MAX_VOXELS:
+        shape = f"{width} x {height} x {count}"
+        raise InputError(f"{path}: {shape} voxels, and the limit is {MAX_VOXELS:,}; crop it")
+
+
+def _too_large(path: Path) -> InputError:
+    return InputError(
+        f"{path}: more than {MAX_PIXELS:,} pixels; scale it down or cut it into tiles"
+    )
+
+
+def hashed(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+def medical(module: str, path: Path) -> Any:
+    """pydicom or nibabel, which `path` needs."""
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise InputError(
+            f'{path}: DICOM and NIfTI need pydicom and nibabel: pip install "nanomedcl[medical]"'
+        ) from None
+
+
+@contextmanager
+def reading(path: Path, what: str) -> Iterator[None]:
+    """Whatever a decoder raises inside the block is an InputError, and its warnings are hidden."""
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # of odd metadata, which may quote a patient's name
+            yield
+    except InputError:
+        raise
+    except MemoryError:
+        raise InputError(f"{path}: not enough memory to read it") from None
+    except Image.DecompressionBombError:
+        raise _too_large(path) from None
+    except UnidentifiedImageError:
+        raise InputError(f"{path}: not an image ({', '.join(_FORMATS)} are read)") from None
+    except Exception as error:  # damaged files make the decoders raise nearly every kind
+        detail = " ".join(str(error).split())[:200]
+        cause = getattr(error, "strerror", None) or f"damaged {what} ({detail})"
+        raise InputError(f"{path}: {cause}") from None
 
 
 def walk(folder: Path) -> Iterator[Path]:
@@ -102,43 +253,13 @@ def walk(folder: Path) -> Iterator[Path]:
 
 @contextmanager
 def _opened(path: Path) -> Iterator[Image.Image]:
-    """The undecoded image. Whatever goes wrong with it inside the block is an InputError."""
-    if path.name.lower().endswith(_VOLUMES):
-        raise InputError(
-            f"{path}: NIfTI and other volumes are not read; save each slice as a PNG "
-            "(with nibabel, SimpleITK or `med2image`)"
-        )
-    too_large = f"{path}: more than {MAX_PIXELS:,} pixels; scale it down or cut it into tiles"
-    try:
-        # A handle, not the path: Pillow's memory mapping garbles rotated grey TIFFs.
-        with path.open("rb") as file, warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # of its own pixel limit, and of damaged metadata
-            image = Image.open(file, formats=_FORMATS)
-            if image.width * image.height > MAX_PIXELS:
-                raise InputError(too_large)
-            if _is_stack(image):
-                raise InputError(f"{path}: holds several frames; save each as its own image")
-            yield image
-    except Image.DecompressionBombError:
-        raise InputError(too_large) from None
-    except UnidentifiedImageError:
-        if path.name.lower().endswith(_DICOM) or _is_dicom(path):
-            raise InputError(
-                f"{path}: DICOM is not read; convert it to PNG "
-                "(with pydicom, or DCMTK's `dcmj2pnm +on2 in.dcm out.png`)"
-            ) from None
-        raise InputError(f"{path}: not an image ({', '.join(_FORMATS)} are read)") from None
-    except (OSError, ValueError, SyntaxError, EOFError, TypeError) as error:  # Pillow raises all
-        cause = getattr(error, "strerror", None) or f"damaged image ({error})"
-        raise InputError(f"{path}: {cause}") from None
-
-
-def _is_dicom(path: Path) -> bool:
-    try:
-        with path.open("rb") as file:
-            return file.read(132)[128:] == b"DICM"
-    except OSError:
-        return False
+    """The undecoded picture. A handle, not the path: memory mapping garbles rotated grey TIFFs."""
+    with reading(path, "image"), path.open("rb") as file:
+        image = Image.open(file, formats=_FORMATS)
+        check_size(path, *image.size)
+        if _is_stack(image):
+            raise InputError(f"{path}: holds several frames; save each as its own image")
+        yield image
 
 
 def _is_stack(image: Image.Image) -> bool:
@@ -166,14 +287,24 @@ def _load_upright(image: Image.Image) -> Image.Image:
     return image.transpose(_UPRIGHT[orientation])
 
 
-def _low_bytes(path: Path) -> Image.Image | None:
-    """Of 16-bit colour, Pillow keeps the high bytes. The other byte order gives the low ones."""
+def _deep_colour(path: Path) -> Image.Image | None:
+    """Colour of more than 8 bits, scaled by its own range. Pillow keeps only the high bytes."""
     other_order = {"16B": "16L", "16L": "16B", "16N": "16B" if np.little_endian else "16L"}
     with _opened(path) as image:
-        tiles = getattr(image, "tile", [])
-        if image.format not in ("PNG", "TIFF"):
+        tiles: Any = getattr(image, "tile", [])
+        if image.mode not in ("RGB", "RGBA") or image.format not in ("PNG", "TIFF", "PPM"):
             return None
-        for i, tile in enumerate(tiles):
+        if image.format == "PPM":
+            decoder, _, offset, arguments = tiles[0]
+            if decoder == "raw" or arguments[-1] < 256:
+                return None
+            if decoder == "ppm":
+                pixels = np.fromfile(path, ">u2", offset=offset)
+            else:  # written out as text
+                pixels = np.array(path.read_bytes()[offset:].split(), np.uint16)
+            pixels = pixels[: image.height * image.width * 3].reshape(image.height, image.width, 3)
+            return stretch(pixels, *value_range(pixels))
+        for i, tile in enumerate(tiles):  # read in the other byte order, it gives the low bytes
             layout, *rest = [tile[3]] if isinstance(tile[3], str) else tile[3]
             channels, _, depth = layout.partition(";")
             if channels not in ("RGB", "RGBA") or depth not in other_order:
@@ -181,11 +312,15 @@ def _low_bytes(path: Path) -> Image.Image | None:
             layout = f"{channels};{other_order[depth]}"
             arguments = (layout, *rest) if rest else layout
             tiles[i] = ImageFile._Tile(tile[0], tile[1], tile[2], arguments)
-        return _load_upright(image)
+        low = np.asarray(_load_upright(image))[..., :3]
+        image.close()
+    pixels = np.asarray(decode(path))[..., :3].astype(np.uint16)
+    pixels <<= 8
+    pixels |= low
+    return stretch(pixels, *value_range(pixels))
 
 
-def _stretch(pixels: np.ndarray) -> Image.Image:
-    finite = pixels[np.isfinite(pixels)]
-    low, high = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 0.0)
-    scaled = (pixels.astype(np.float64) - low) * (255 / (high - low or 1))
-    return Image.fromarray(np.nan_to_num(scaled, posinf=255, neginf=0).round().astype(np.uint8))
+def find_images(path: Path) -> Iterator[Path]:  # until predict.py takes it from scans.py
+    from support.readers import scans
+
+    return scans.find_images(path)

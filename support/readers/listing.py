@@ -15,7 +15,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from data import InputError
-from support.readers.images import is_image, walk
+from support.readers.images import walk
+from support.readers.scans import is_image
 
 MAX_ANNOTATION_BYTES = 500_000_000
 MAX_NESTING = 100

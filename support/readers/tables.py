@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from data import InputError
-from support.readers.images import is_image
 from support.readers.listing import Box, Entry, Listing, fold, number, read_text, split_named, words
+from support.readers.scans import is_image
 
 # Column names, in lower case and without spaces or punctuation.
 _IMAGE = re.compile(r"(image|img|file|photo|picture|scan)s?(file)?(name|path|id|index)?|path")
