@@ -1,0 +1,85 @@
+"""Which images to label, judged by their frozen features alone.
+
+With one or two shots, which image is labelled matters more than the method does. The first choice
+is the image nearest the folder's mean. Each next one is the image that brings the folder closest
+to some chosen image, so the first K are the centres of K clusters, for every K at once.
+"""
+
+import random
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from continual import progress
+from data import InputError, Kind, Sample, View, k_shot, seed_of
+from support.backbones.cache import load_trunk
+from support.command import warn
+from support.options import Options
+from support.readers.scans import find_images, open_scan
+
+SIDES = {"detection": 384, "classification": 224}  # not --size, so that all runs choose alike
+MACHINE = ("backbone", "weights", "device", "cache", "cache_gb")  # not --precision, likewise
+JUDGES = 2000  # images whose distances count; more would only cost memory
+
+
+def shots(train: Sequence[Sample], kind: Kind, options: Options) -> list[Sample]:
+    """The images to learn from, under --shot, --pick and --negatives."""
+    if options.shot is None:
+        return k_shot(train, None, options.seed)
+    if options.pick == "typical":
+        classes = len({label for sample in train for label in sample.labels or (-1,)})
+        order = ranked(train, options.shot * classes + options.negatives, kind, options)
+        chosen = k_shot(order, options.shot, None)
+    else:
+        order = random.Random(seed_of("negatives", options.seed)).sample(train, len(train))
+        chosen = k_shot(train, options.shot, options.seed)
+    spare = [sample for sample in order if not sample.labels and sample not in chosen]
+    if len(spare) < options.negatives:
+        warn(f"--negatives {options.negatives}: a task has only {len(spare)} such images to add")
+    return chosen + spare[: options.negatives]
+
+
+def suggest(folder: Path, count: int, kind: Kind, options: Options) -> list[str]:
+    """The names of the images in a folder that are most worth labelling, best first."""
+    samples = []
+    for file in find_images(folder):
+        try:
+            scan = open_scan(file, options.plane)
+            found = [(n, scan.sample(n, options.window)) for n in scan.slices]
+            found[0][1].load()
+        except InputError as error:
+            warn(f"skipped {error}")
+            continue
+        samples += [s if n is None else replace(s, name=f"{file}#{n:03}") for n, s in found]
+    if not samples:
+        raise InputError(f"{folder}: no images in this folder")
+    if len(samples) < count:
+        warn(f"--suggest {count}: {folder} has only {len(samples)}")
+    return [sample.name for sample in ranked(samples, count, kind, options)[:count]]
+
+
+def ranked(samples: Sequence[Sample], count: int, kind: Kind, options: Options) -> list[Sample]:
+    """All the samples: `count` centres first, then the rest from typical to odd."""
+    side = SIDES[kind] if options.backbone == "pretrained" else 128
+    machine = {name: getattr(options, name) for name in MACHINE}
+    trunk = load_trunk(kind, Options(size=side, precision="fp32", **machine), options.layers)
+    views = [View(sample, side) for sample in samples]
+    batches = progress(trunk.batches(views), "choosing", -(-len(views) // trunk.batch_size))
+    queries = torch.cat([batch.query.clone() for batch in batches]).cpu()
+    return [samples[i] for i in centres_first(queries, count)]
+
+
+def centres_first(queries: Tensor, count: int) -> list[int]:
+    """Unit vectors [n, D] -> an order of them. This is the greedy start of k-medoids."""
+    typical = (queries @ queries.mean(0)).argsort(descending=True, stable=True).tolist()
+    cosine = queries @ queries[:: -(-len(queries) // JUDGES)].T  # [n, judges]
+    chosen, nearest = typical[:1], cosine[typical[0]]
+    while len(chosen) < min(count, len(queries)):
+        gain = (cosine - nearest).clamp(min=0).sum(1)
+        gain[chosen] = -1
+        chosen.append(int(gain.argmax()))
+        nearest = torch.maximum(nearest, cosine[chosen[-1]])
+    return list(dict.fromkeys(chosen + typical))
