@@ -2,14 +2,18 @@
 
 Prompts and class names are few and image tokens are many. Attention is then much cheaper with the
 long side's two projections moved to the short side: (x W) kᵀ = x (k Wᵀ)ᵀ.
+In self-attention, Q, K and V read the same tokens, so they are one product.
 """
 
 import math
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from transformer import Attention
+
+_FUSED = WeakIdKeyDictionary()  # a frozen W_k -> the layer that gives Q, K and V
 
 
 class FastAttention(Attention):
@@ -20,6 +24,21 @@ class FastAttention(Attention):
         if mask is None and 4 * queries < keys and self.heads * queries < D:
             return self._few_queries(self.norm(x), self.norm(context))
         return super().forward(x, context, mask)
+
+    def project(self, x: Tensor, context: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        if context is x and (fused := self._fused()) is not None:
+            q, k, v = map(self.split, fused(self.norm(x)).chunk(3, -1))
+            return q, k, v
+        return super().project(x, context)
+
+    def _fused(self) -> nn.Linear | None:
+        """None if a method has wrapped one of the three layers, or put other weights in."""
+        parts = self.q, self.k, self.v
+        if not all(isinstance(part, nn.Linear) for part in parts) or self.k.weight not in _FUSED:
+            return None
+        fused, frozen = _FUSED[self.k.weight]
+        now = [id(p) for part in parts for p in (part.weight, part.bias) if not p.requires_grad]
+        return fused if now == frozen else None
 
     def mix(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
         if mask is None and q.is_cpu and v.requires_grad:  # the CPU trains faster on the plain form
@@ -53,3 +72,19 @@ def speed_up(model: nn.Module) -> None:
     for module in model.modules():
         if type(module) is Attention:
             module.__class__ = FastAttention
+
+
+def fuse(model: nn.Module) -> list[nn.Linear]:
+    """Join each attention's Q, K and V. Their weights become views, which adds no memory."""
+    layers = []
+    for attn in model.modules():
+        if isinstance(attn, Attention):
+            parts, fused = (attn.q, attn.k, attn.v), nn.Linear(1, 1, device="meta")
+            for name in ("weight", "bias"):
+                own = [getattr(part, name) for part in parts]
+                setattr(fused, name, joined := nn.Parameter(torch.cat(own), requires_grad=False))
+                for parameter, third in zip(own, joined.chunk(3)):
+                    parameter.data = third
+            _FUSED[attn.k.weight] = fused, [id(p) for part in parts for p in part.parameters()]
+            layers.append(fused)
+    return layers

@@ -2,30 +2,53 @@
 
 A matrix product first rearranges its weights into the blocks that its kernel reads. With only a
 few hundred tokens that is a large share of the work, and a frozen weight needs it just once. The
-two oneDNN operators used here are those that torch.compile emits for frozen weights.
+oneDNN operators used here and in int8.py are those that torch.compile emits for frozen weights.
+They are private, so where one is missing or refuses, PyTorch's plain product takes over.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from support.backbones.int8 import GROUP, Product
+
 TOKENS = 256  # a hint for the layout; any number of tokens is computed correctly
-_LAYOUTS = WeakIdKeyDictionary()  # frozen weight -> {transposed: its packed copy}
+Kernel = Callable[[Tensor], Product]  # prepares a weight
+_REFUSALS = AttributeError, RuntimeError, TypeError
+_LAYOUTS = WeakIdKeyDictionary()  # frozen weight -> its kernel, and {transposed: its product}
 
 
-def is_available() -> bool:
-    x86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-    return x86 and torch.backends.mkldnn.is_available()
+def product_with(weight: Tensor) -> Product:
+    layout = torch.ops.mkldnn._reorder_linear_weight(weight, TOKENS)
+    return lambda x, bias: torch.ops.mkldnn._linear_pointwise(x, layout, bias, "none", [], "")
+
+
+def is_available(kernel: Kernel = product_with, dtype: torch.dtype = torch.float32) -> bool:
+    """Does this kernel run here, and give the right answer?"""
+    if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
+        return False
+    x = torch.linspace(-1, 1, 4 * GROUP, dtype=dtype).view(4, -1)
+    try:
+        return torch.allclose(kernel(x)(x, None).float(), x.float() @ x.float().T, 0.05)
+    except _REFUSALS:
+        return False
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool) -> Tensor:
-    layouts = _LAYOUTS[weight]
-    if transposed not in layouts:
-        plain = weight.T.contiguous() if transposed else weight
-        layouts[transposed] = torch.ops.mkldnn._reorder_linear_weight(plain, TOKENS)
-    return torch.ops.mkldnn._linear_pointwise(x, layouts[transposed], bias, "none", [], "")
+    kernel, products = _LAYOUTS[weight]
+    plain = weight.T if transposed else weight
+    try:
+        if transposed not in products:
+            products[transposed] = kernel(plain.contiguous())
+        if products[transposed]:
+            return products[transposed](x, bias)
+    except _REFUSALS:
+        products[transposed] = None
+    return F.linear(x, plain, bias)
 
 
 class _FrozenProduct(torch.autograd.Function):
@@ -46,7 +69,7 @@ class PackedLinear(nn.Linear):
         return _FrozenProduct.apply(x.to(self.weight.dtype).contiguous(), self.weight, self.bias)
 
 
-def pack(layer: nn.Linear) -> None:
+def pack(layer: nn.Linear, kernel: Kernel = product_with) -> None:
     """Switch a layer over, in place. Its weights must never change again."""
     layer.__class__ = PackedLinear
-    _LAYOUTS[layer.weight] = {}
+    _LAYOUTS[layer.weight] = kernel, {}

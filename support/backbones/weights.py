@@ -15,13 +15,13 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
-from torch import Tensor, nn
+from torch import Tensor
 
 from classifier import Classifier
 from data import InputError, Kind
 from glip_mini import Detector, TextEncoder
-from support.backbones import packed, tiny
-from support.backbones.attention import speed_up
+from support.backbones import tiny
+from support.backbones.precision import choose_device, choose_precision, freeze
 from support.options import Options
 from transformer import Backbone, Shape, ViT
 
@@ -52,40 +52,8 @@ def load_backbone(kind: Kind, options: Options, top: int) -> Backbone:
         raise InputError(f"--size {options.size} is not a multiple of the patch size, {patch}")
     if options.routing_height is not None:
         model.key_depth = max(1, int(options.routing_height * depth))
-    return freeze(model, device, options.precision if options.backbone == "pretrained" else "fp32")
-
-
-def choose_device(name: str) -> torch.device:
-    if name == "cuda" and not torch.cuda.is_available():
-        raise InputError("--device cuda: PyTorch finds no GPU here")
-    return torch.device("cuda" if name != "cpu" and torch.cuda.is_available() else "cpu")
-
-
-def native_bf16(device: torch.device) -> bool:
-    """Emulated bf16 is several times slower than fp32."""
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.cpu._is_avx512_bf16_supported()
-
-
-def freeze(model: Backbone, device: torch.device, precision: str) -> Backbone:
-    speed_up(model.requires_grad_(False).eval().to(device))
-    half = precision == "bf16" or (precision == "auto" and native_bf16(device))
-    model.precision = "bf16" if half else "fp32"  # type: ignore[assignment]
-    if half:
-        for layer in _linears(model, "vit.", "box_mlp.", "text."):
-            layer.bfloat16()
-    # Packing gains nothing on a narrow model, and emulated bf16 has no packed product.
-    can_pack = device.type == "cpu" and packed.is_available() and (not half or native_bf16(device))
-    if can_pack and model.width >= 384:
-        for layer in _linears(model, "vit.", "box_mlp."):
-            packed.pack(layer)
-    return model
-
-
-def _linears(model: nn.Module, *prefixes: str) -> list[nn.Linear]:
-    modules = model.named_modules()
-    return [m for name, m in modules if isinstance(m, nn.Linear) and name.startswith(prefixes)]
+    asked = options.precision if options.backbone == "pretrained" else "fp32"
+    return freeze(model, device, choose_precision(asked, device))
 
 
 def download(kind: Kind, remedy: str = "give --weights DIR, or try --backbone tiny") -> Path:

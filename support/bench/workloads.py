@@ -20,6 +20,7 @@ from glip_mini import Detector, TextEncoder
 from methods import IDPA
 from support.backbones import weights
 from support.backbones.cache import Trunk
+from support.backbones.precision import native_bf16
 from support.bench.stopwatch import Job
 from support.options import DEFAULTS, Options, completed
 from support.phantoms.shapes import shapes
@@ -76,7 +77,7 @@ class Workloads:
     def __init__(self, sizes: Sizes, device: torch.device, random: bool) -> None:
         torch.manual_seed(0)
         self.sizes, self.side, self.device, self.random = sizes, sizes.sides[0], device, random
-        self.precisions = ["fp32", "bf16"] if weights.native_bf16(device) else ["fp32"]
+        self.precisions = ["fp32", "bf16"] if native_bf16(device) else ["fp32"]
         self.fastest = self.precisions[-1]
         model, self._peer = self._random_models() if random else self._pretrained_models()
         self.models: dict[str, Any] = {
