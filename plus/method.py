@@ -26,6 +26,12 @@ LORA_LR = 2e-3
 EXTRA_VIEWS = 2  # for each of iDPA's own
 
 
+def thinned(views: list[View]) -> list[View]:
+    """As many views as iDPA would have, taken from every shot alike."""
+    shots = dict.fromkeys(view.sample for view in views)
+    return [v for shot in shots for v in [v for v in views if v.sample is shot][:: 1 + EXTRA_VIEWS]]
+
+
 class PlusExpert(PromptExpert):
     def __init__(self, model: Detector, options: Options, task: Task) -> None:
         super().__init__(model, options)
@@ -68,7 +74,7 @@ class IDPAPlus(IDPA):
         return views
 
     def begin(self, views: list[View], trunk: Trunk) -> Groups:
-        expert, some = self.experts[-1], views[:: 1 + EXTRA_VIEWS]
+        expert, some = self.experts[-1], thinned(views)
         if self.options.example_queries:
             expert.examples = self.example_queries(some, trunk)
         _, *ccpki = super().begin(some, trunk)
