@@ -25,6 +25,8 @@ from pycocotools.cocoeval import COCOeval
 
 import predict
 from predict import Predictor
+from support.clinic.answering import Answerer
+from support.run import plots
 
 ODD = ("=1+1", "$x^$", "../a")  # a formula, broken mathematics, and a path
 
@@ -159,7 +161,7 @@ def test_ctrl_c_keeps_an_earlier_file(home, to, monkeypatch, capsys):
         raise KeyboardInterrupt
 
     to.write_text("earlier")
-    monkeypatch.setattr(Predictor, "__call__", interrupt)
+    monkeypatch.setattr(Answerer, "kept", interrupt)
     with pytest.raises(SystemExit, match="130"):
         predicted(home / "run", to, home / "cells/test")
     assert list(files(to.parent).values()) == [b"earlier"]
@@ -204,10 +206,16 @@ def test_threshold_0_gives_one_row_per_class(domain, classes, eyes, to):
     assert total > 1.1 if domain == "multi" else total == pytest.approx(1, abs=1e-5)
 
 
-def test_a_classifier_prints_its_verdict_and_draws_its_depth(eyes, to, tmp_path, capsys):
-    (row,) = predicted(eyes / "run", to, eyes / "full/test/test1.png", "--draw", tmp_path)
+def test_a_classifier_draws_its_verdict_and_its_depth_only_if_asked(
+    eyes, to, tmp_path, monkeypatch, capsys
+):
+    image, notes = eyes / "full/test/test1.png", []
+    (row,) = predicted(eyes / "run", to, image, "--draw", tmp_path, "--depth")
     assert f"full: b {row['score']:.2f}" in capsys.readouterr().out
     assert Image.open(tmp_path / "test1.png").width > 1000  # six panels
+    monkeypatch.setattr(plots, "detections", lambda path, *rest: notes.append(rest[-1]))
+    predicted(eyes / "run", to, image, "--draw", tmp_path)
+    assert notes[0].startswith(f"full: b ({row['score']:.0%})") and len(notes) == 1
 
 
 def test_a_method_that_must_be_told_the_task_says_so(home, to, tmp_path, monkeypatch, capsys):
