@@ -85,14 +85,15 @@ def seed_of(*parts: object) -> int:
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:7])
 
 
-def k_shot(samples: Sequence[Sample], k: int | None, seed: int) -> list[Sample]:
+def k_shot(samples: Sequence[Sample], k: int | None, seed: int | None) -> list[Sample]:
     """Walk the images in seeded order; keep one if it holds a class with fewer than k boxes so far.
 
     A kept image keeps all its boxes, so a crowded class ends above k. An image's label counts as
     one box. Images with no label count as a class of their own. k = None keeps everything.
     """
     order = list(samples)
-    random.Random(seed_of("shots", seed)).shuffle(order)
+    if seed is not None:  # otherwise they come in an order of merit
+        random.Random(seed_of("shots", seed)).shuffle(order)
     kept: list[Sample] = []
     counts: Counter[int] = Counter()
     for sample in order:

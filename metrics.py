@@ -116,10 +116,10 @@ def coco_ap(truth: list[Boxes], found: list[Boxes]) -> dict[str, float | None]:
         return {"AP": None, "AP50": None, "AP75": None}
     per_class = []
     for label, count in zip(*np.unique(labels, return_counts=True)):
-        matches = [_match(t, f, label) for t, f in zip(truth, found, strict=True)]
+        matches = [match_boxes(t, f, label) for t, f in zip(truth, found, strict=True)]
         scores, hit, false_alarm = (np.concatenate(part) for part in zip(*matches))
         order = np.argsort(-scores, kind="stable")
-        per_class.append(_average_precision(hit[order], false_alarm[order], count))
+        per_class.append(average_precision(hit[order], false_alarm[order], count))
     ap = 100 * np.mean(per_class, axis=0)  # [T]
     return {"AP": float(ap.mean()), "AP50": float(ap[0]), "AP75": float(ap[5])}
 
@@ -128,7 +128,9 @@ def _crowd(boxes: Boxes) -> np.ndarray:
     return np.zeros(len(boxes.labels), bool) if boxes.crowd is None else boxes.crowd.astype(bool)
 
 
-def _match(truth: Boxes, found: Boxes, label: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def match_boxes(
+    truth: Boxes, found: Boxes, label: int, limit: int = MAX_DETECTIONS
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """One class in one image: best score first, each detection takes the closest free true box.
 
     Returns scores [n], hit [n, T] and false alarm [n, T]. A detection on a crowd is neither.
@@ -138,7 +140,7 @@ def _match(truth: Boxes, found: Boxes, label: int) -> tuple[np.ndarray, np.ndarr
     kept = kept[np.argsort(-scores[kept], kind="stable")[:_MAX_DETECTIONS]]
     wanted = truth.labels == label
     crowd = _crowd(truth)[wanted]
-    iou = _iou(found.xyxy[kept], truth.xyxy[wanted], crowd)  # [n, true boxes]
+    iou = box_overlap(found.xyxy[kept], truth.xyxy[wanted], crowd)  # [n, true boxes]
     on_crowd = iou[:, crowd].max(1, initial=0)[:, None] >= _IOU_THRESHOLDS  # [n, T]
     iou = iou[:, ~crowd][:, ::-1]  # reversed, since COCO gives a tie to the last true box
 
@@ -151,7 +153,7 @@ def _match(truth: Boxes, found: Boxes, label: int) -> tuple[np.ndarray, np.ndarr
     return scores[kept], hit, ~hit & ~on_crowd
 
 
-def _iou(found: np.ndarray, truth: np.ndarray, crowd: np.ndarray) -> np.ndarray:
+def box_overlap(found: np.ndarray, truth: np.ndarray, crowd: np.ndarray) -> np.ndarray:
     """IoU of xyxy boxes. Against a crowd it is the share of the detection that lies inside."""
     a, b = found.astype(float).reshape(-1, 1, 4), truth.astype(float).reshape(1, -1, 4)
     sides = np.minimum(a[..., 2:], b[..., 2:]) - np.maximum(a[..., :2], b[..., :2])
@@ -160,7 +162,7 @@ def _iou(found: np.ndarray, truth: np.ndarray, crowd: np.ndarray) -> np.ndarray:
     return _ratio(overlap, np.where(crowd, area_a, area_a + area_b - overlap))
 
 
-def _average_precision(hit: np.ndarray, false_alarm: np.ndarray, true_boxes: int) -> np.ndarray:
+def average_precision(hit: np.ndarray, false_alarm: np.ndarray, true_boxes: int) -> np.ndarray:
     """Ranked detections [n, T] -> [T]: the best precision at or beyond each recall, averaged."""
     hits, false_alarms = hit.cumsum(0), false_alarm.cumsum(0)
     recall, precision = hits / true_boxes, _ratio(hits, hits + false_alarms)

@@ -133,11 +133,14 @@ class ViT(nn.Module):
         B, p, grid = len(pixels), self.patch, pixels.shape[-1] // self.patch
         patches = pixels.view(B, 3, grid, p, grid, p).permute(0, 2, 4, 1, 3, 5)
         x = self.embed(patches.reshape(B, grid * grid, -1))  # [B, L, D]
+        return self.first_norm(torch.cat([self.cls.expand(B, -1, -1), x], 1) + self.positions(grid))
+
+    def positions(self, grid: int) -> Tensor:
+        """The position embeddings, resampled to this grid: [1, 1 + L, D]."""
         position = as_map(self.position[:, 1:])
         if position.shape[-1] != grid:
             position = F.interpolate(position, (grid, grid), mode="bicubic")
-        cls = (self.cls + self.position[:, :1]).expand(B, -1, -1)
-        return self.first_norm(torch.cat([cls, x + position.flatten(2).mT], 1))
+        return torch.cat([self.position[:, :1], position.flatten(2).mT], 1)
 
 
 def as_map(patches: Tensor) -> Tensor:

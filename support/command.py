@@ -2,16 +2,23 @@
 
 import argparse
 import io
+import re
 import sys
 import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NoReturn
+from typing import Any, NoReturn
+
+import torch
 
 from data import InputError
 
 
 class Parser(argparse.ArgumentParser):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._negative_number_matcher = re.compile(r"-\.?\d")  # --window -600,1500 is a value
+
     def error(self, message: str) -> NoReturn:
         raise InputError(message)
 
@@ -34,6 +41,9 @@ def one_line_errors() -> Iterator[None]:
         yield
     except (InputError, OSError) as error:
         print("error:", printable(" ".join(str(error).splitlines())), file=sys.stderr)
+        sys.exit(1)
+    except (torch.OutOfMemoryError, MemoryError):
+        print("error: out of memory; lower --size, --batch or --cache-mb", file=sys.stderr)
         sys.exit(1)
     except KeyboardInterrupt as stop:
         print(f"\nStopped. {stop}".rstrip(), file=sys.stderr)

@@ -102,8 +102,8 @@ class _Flags:
     # The machine
     device: str = _option("auto",
         "auto is CUDA if present, else the CPU; mps is untested", "command", choices=DEVICES)
-    precision: str = _option("auto", "auto is bf16 where the hardware has it", "command",
-                             choices=PRECISIONS)
+    precision: str = _option("auto",
+        "auto is bf16 where the hardware has it; int8 is for x86", "command", choices=PRECISIONS)
     cache_mb: int = _option(1024, "memory for cached features; more go to a temporary file",
                             "command", type=_number(int, 0))
     weights: str | None = _option(None, "a folder of OWL-ViT or DINOv2 weights, in place of the "
@@ -206,6 +206,7 @@ class _Flags:
     routing_height: float | None = _option(None, "the share of the blocks below the layer that "
                                            "routing reads (default: 0.5; classification 0.75; "
                                            "papers: 1)", type=SHARE)
+    quantize: bool = _on_off(False, "let --precision auto take int8 on a CPU without bf16")
 
 
 class Options(_Flags, lesson.Options):
@@ -224,7 +225,7 @@ GROUPS = {  # of --help
     "changing a run": "overwrite replace remove calibrate sensitivity",
     "reading your data": "format names image_column label_column plane window mirror group_by",
     "choosing images": "pick negatives eval_split imbalance max_test examples",
-    "the machine": "device precision weights cache cache_gb cache_mb",
+    "the machine": "device precision quantize weights cache cache_gb cache_mb",
     "the model": "size layers tune_blocks vocabulary keys directions routing_height",
     "training": "recipe lr epochs batch views_per_image min_views max_views zoom rows",
     "iDPA": "ipg dpa transfer sites gamma instances prompt_length context scale",

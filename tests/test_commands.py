@@ -94,7 +94,7 @@ def test_help_lists_the_methods(capsys):
 
 def test_phantoms_say_so_everywhere(monkeypatch, capsys):
     notes = {}
-    for name in ("matrix", "curves", "routing", "examples"):
+    for name in ("matrix", "histories", "losses", "routing", "examples"):
 
         def plot(path, *arguments, name=name):
             notes[name] = arguments[-1]
@@ -104,7 +104,7 @@ def test_phantoms_say_so_everywhere(monkeypatch, capsys):
     start(Path("run"), ["Kvasir", "nuclei"], "--shot", 1, "--max-test", 1)
     assert "AP on phantom data" in capsys.readouterr().out
     assert results(Path("run"))["source"] == {"polyp": "phantom", "nuclei": "phantom"}
-    assert list(notes.values()) == ["phantom data"] * 4
+    assert list(notes.values()) == ["phantom data"] * 5
 
 
 def test_without_out_each_run_takes_a_new_folder_and_resume_the_last():

@@ -80,7 +80,7 @@ def compare(given: dict[str, Any], entries: list[str], seeds: list[int], learn: 
     """Run every entry with every seed, save the table and figures, and return the table."""
     folder, asked = Path(given["out"]), Options(**given)
     runs.check_flags(asked)
-    if (folder / store.POOL).exists() or asked.replace or asked.remove:
+    if (folder / store.POOL).exists() or asked.replace or asked.remove or asked.calibrate:
         raise InputError(f"{folder}: a comparison needs a folder of its own, and changes no run")
     ours = asked.resume or asked.overwrite or any(folder.glob("*-seed*-????????"))
     if store.is_used(folder) and not ours:

@@ -1,5 +1,6 @@
 """From a method's answers to the scores in results.json. The formulas are in metrics.py."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -37,7 +38,9 @@ def score(task: Task, answers: list[Answer]) -> dict[str, Any]:
     return metrics.score(task, answers) | details(task, answers)
 
 
-def details(task: Task, answers: list[Answer]) -> dict[str, Any]:
+def details(
+    task: Task, answers: list[Answer], shown: Callable[[Prediction], Prediction] = shown
+) -> dict[str, Any]:
     """What results.json holds of a task besides the papers' scores."""
     predictions = [answer.prediction for answer in answers]
     if task.kind == "detection":
