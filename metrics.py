@@ -97,7 +97,7 @@ def forgetting(matrix: Matrix) -> float | None:
 
 _IOU_THRESHOLDS = np.linspace(0.5, 0.95, 10)  # [T]
 _RECALLS = np.linspace(0, 1, 101)
-_MAX_DETECTIONS = 100  # per image and class
+MAX_DETECTIONS = 100  # per image and class
 
 
 class Boxes(NamedTuple):
@@ -137,7 +137,7 @@ def match_boxes(
     """
     scores = np.ones(len(found.labels)) if found.scores is None else found.scores.astype(float)
     kept = np.flatnonzero(found.labels == label)
-    kept = kept[np.argsort(-scores[kept], kind="stable")[:_MAX_DETECTIONS]]
+    kept = kept[np.argsort(-scores[kept], kind="stable")[:limit]]
     wanted = truth.labels == label
     crowd = _crowd(truth)[wanted]
     iou = box_overlap(found.xyxy[kept], truth.xyxy[wanted], crowd)  # [n, true boxes]
