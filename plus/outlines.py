@@ -17,8 +17,9 @@ from torch import Tensor
 
 from continual import progress
 from data import Prediction, View
+from support.backbones.hub import download
 from support.backbones.shelf import shelved
-from support.backbones.weights import download, load_backbone
+from support.backbones.weights import load_backbone
 from support.options import Options
 from transformer import as_map
 
@@ -39,7 +40,7 @@ class Patches:
         self.side = SIDE if options.backbone == "pretrained" else options.size
         own = replace(options, weights=None, size=self.side)
         if options.backbone == "pretrained":  # --weights is the detector's, so it is no remedy here
-            remedy = "copy its folder into the hub's cache, or train with --outlines off"
+            remedy = "copy its folder into the hub's cache with cp -rL, or use --outlines off"
             own = replace(own, weights=str(download("classification", remedy)))
         self.model = load_backbone("classification", own, top=0)
         self.grid = self.side // self.model.vit.patch

@@ -3,10 +3,14 @@
 import json
 import random
 import shutil
+from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
 import transformers
+from huggingface_hub import hf_hub_download
+from safetensors.torch import load_file, save_file
 from tokenizers.pre_tokenizers import ByteLevel
 from torchvision.ops import box_convert
 from transformers.image_utils import (
@@ -18,10 +22,11 @@ from transformers.image_utils import (
 
 from data import InputError
 from methods import PromptExpert
-from support.backbones import weights
+from support.backbones import checkpoints, weights
 from support.options import Options
 from transformer import Hooks
 
+IMAGENET = IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 NAMES = ["polyp", "Red Blood Cell", "lésion!"]
 SPELLINGS = [
     *NAMES,
@@ -86,6 +91,18 @@ def small_dinov2(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="module")
+def small_mae(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("mae")
+    sizes = {"hidden_size": 192, "num_hidden_layers": 3, "num_attention_heads": 3}
+    sizes |= {"intermediate_size": 40, "image_size": 48, "layer_norm_eps": 1e-6}
+    sizes |= {"decoder_hidden_size": 16, "decoder_num_hidden_layers": 1}
+    torch.manual_seed(0)
+    model = transformers.ViTMAEForPreTraining(transformers.ViTMAEConfig(**sizes))
+    shaken(model).save_pretrained(folder)
+    return folder
+
+
 def load(kind, folder, size, top=2):
     options = Options(weights=str(folder), size=size, device="cpu", precision="fp32")
     return weights.load_backbone(kind, options, top)
@@ -126,10 +143,40 @@ def check_detector(folder, side, count, tolerance):
         assert_close(box_convert(ours.boxes, "xyxy", "cxcywh"), theirs.pred_boxes, tolerance)
 
 
-def check_classifier(folder, side, tolerance):
-    images, pixels = pictures(2, side, IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD)
-    theirs = transformers.Dinov2Model.from_pretrained(folder).eval()(pixels).last_hidden_state
-    model = load("classification", folder, side)
+def dinov2(folder, pixels):
+    return transformers.Dinov2Model.from_pretrained(folder).eval()(pixels).last_hidden_state
+
+
+def mae(folder, pixels, **config):
+    """With no patch hidden, and none shuffled."""
+    model = transformers.ViTMAEModel.from_pretrained(folder, mask_ratio=0.0, **config).eval()
+    order = torch.arange((pixels.shape[-1] // model.config.patch_size) ** 2.0).expand(2, -1)
+    return model(pixels, noise=order, interpolate_pos_encoding=True).last_hidden_state
+
+
+def in_timms_naming(folder, to):
+    """An MAE as its authors' code saves it: Q, K and V in one layer, and no config."""
+    names = {"vit.": "", "embeddings.cls": "cls", "embeddings.position_embeddings": "pos_embed"}
+    names |= {"embeddings.patch_embeddings.projection": "patch_embed.proj"}
+    names |= {"encoder.layer": "blocks", "attention.output.dense": "attn.proj"}
+    names |= {"intermediate.dense": "mlp.fc1", "output.dense": "mlp.fc2"}
+    names |= {"layernorm_before": "norm1", "layernorm_after": "norm2", "layernorm": "norm"}
+    names |= {"attention.attention.query": "attn.qkv", "decoder.": "decoder_"}
+    source, state = load_file(folder / "model.safetensors"), {}
+    for name, value in source.items():
+        if ".query." in name:
+            value = torch.cat([source[name.replace("query", x)] for x in ("query", "key", "value")])
+        for theirs, timms in names.items():
+            name = name.replace(theirs, timms)
+        if "attention.attention" not in name:
+            state[name] = value
+    save_file(state, to / "RETFound_cfp.safetensors")
+    return to
+
+
+def check_classifier(folder, side, tolerance, peer=dinov2, ours=None):
+    images, pixels = pictures(2, side, *IMAGENET)
+    theirs, model = peer(folder, pixels), load("classification", ours or folder, side)
     features, _ = model.trunk(images)
     summary = torch.cat([theirs[:, 0], theirs[:, 1:].mean(1)], -1)
     assert_close(model.summary(features, Hooks()), summary, tolerance)
@@ -141,7 +188,7 @@ def check_classifier(folder, side, tolerance):
 def check_token_ids(folder):
     rng, alphabet = random.Random(0), "abcdelopyRBCÉéüßñİ017 !'-_./()µ²肺ж😀\u00a0\u0301"
     drawn = ["".join(rng.choices(alphabet, k=rng.randint(1, 20))) for _ in range(500)]
-    ours, theirs = weights.clip_tokenizer(folder, 100), their_tokenizer(folder)
+    ours, theirs = checkpoints.clip_tokenizer(folder, 100), their_tokenizer(folder)
     for name in SPELLINGS + drawn:
         assert ours(name) == theirs(name).input_ids, name
 
@@ -163,8 +210,63 @@ def test_classifier_equals_dinov2(small_dinov2, side):
     check_classifier(small_dinov2, side, 1e-4)
 
 
-def test_token_ids_equal_clips(small_owlvit):
+@pytest.mark.parametrize("side", [48, 80])
+def test_classifier_equals_an_mae_in_either_naming(small_mae, side, tmp_path):
+    check_classifier(small_mae, side, 1e-4, mae)
+    check_classifier(small_mae, side, 1e-4, mae, in_timms_naming(small_mae, tmp_path))
+
+
+@pytest.mark.parametrize("extra", ["blocks.0.ls1.gamma", "reg_token", "norm_pre.weight"])
+def test_another_kind_of_timm_vit_is_refused_and_not_misread(small_mae, extra, tmp_path):
+    (file,) = in_timms_naming(small_mae, tmp_path).iterdir()
+    save_file(load_file(file) | {extra: torch.ones(192)}, tmp_path / "model.safetensors")
+    with pytest.raises(InputError, match=f"has no {extra}"):
+        load("classification", tmp_path, 48)
+
+
+def test_token_ids_equal_clips_from_either_kind_of_file(small_owlvit, tmp_path):
     check_token_ids(small_owlvit)
+    folder = shutil.copytree(small_owlvit, tmp_path / "copy")
+    their_tokenizer(folder).save_pretrained(folder)
+    for name in ("vocab.json", "merges.txt"):
+        (folder / name).unlink()
+    check_token_ids(folder)
+    check_name_limit(folder)
+
+
+@pytest.mark.parametrize(
+    "stated",
+    [
+        {"image_mean": [0.5, 0.4, 0.3], "image_std": [0.1, 0.2, 0.3]},
+        {"image_mean": 100.0, "image_std": 50.0, "do_rescale": False},
+        {"do_normalize": False, "rescale_factor": 1 / 127.5},
+    ],
+)
+def test_pixels_are_scaled_as_the_folder_states_but_not_for_a_run_that_learned_otherwise(
+    small_dinov2, stated, tmp_path
+):
+    folder = shutil.copytree(small_dinov2, tmp_path / "copy")
+    usual, (images, plain) = load("classification", folder, 42), pictures(1, 42, *IMAGENET)
+    processor = transformers.BitImageProcessor(do_resize=False, do_center_crop=False, **stated)
+    processor.save_pretrained(folder)
+    model, theirs = load("classification", folder, 42), processor(images, return_tensors="pt")
+    weights.as_trained(model, model.identity)
+    assert_close(model.normalised(images), theirs.pixel_values, 1e-5)
+    assert model.identity != usual.identity
+    weights.as_trained(model, usual.identity)
+    assert torch.equal(model.normalised(images), plain) and model.identity == usual.identity
+
+
+def test_a_stated_scale_that_is_usual_changes_nothing_and_a_bad_one_is_named(
+    small_dinov2, tmp_path
+):
+    folder = shutil.copytree(small_dinov2, tmp_path / "copy")
+    usual, file = load("classification", folder, 42).identity, folder / "preprocessor_config.json"
+    file.write_text(json.dumps(dict(zip(("image_mean", "image_std"), IMAGENET))))
+    assert load("classification", folder, 42).identity == usual
+    file.write_text('{"image_std": [1, 0, 1]}')
+    with pytest.raises(InputError, match="deviation"):
+        load("classification", folder, 42)
 
 
 def test_a_long_name_is_an_error_that_states_the_limit(small_owlvit):
@@ -192,7 +294,7 @@ def test_bf16_stays_near_fp32(small_owlvit):
 
 
 def test_options_that_do_not_fit_the_weights_are_errors(small_owlvit):
-    with pytest.raises(InputError, match="needs dinov2 weights"):
+    with pytest.raises(InputError, match="needs dinov2 or vit_mae weights"):
         load("classification", small_owlvit, 64)
     with pytest.raises(InputError, match="multiple of the patch size, 16"):
         load("detection", small_owlvit, 70)
@@ -209,6 +311,9 @@ def test_a_damaged_or_missing_file_is_one_line(small_owlvit, tmp_path, name):
     (folder / name).unlink()
     with pytest.raises(InputError, match=f"{name}: no such file"):
         load("detection", folder, 64)
+    (folder / name).symlink_to("../../blobs/gone")  # as in a copy of the hub's snapshot
+    with pytest.raises(InputError, match=f"{name}: a link .* cp -rL"):
+        load("detection", folder, 64)
 
 
 @pytest.mark.pretrained
@@ -220,6 +325,16 @@ def test_real_detector_equals_owlvit_also_under_an_untrained_expert(side):
 @pytest.mark.pretrained
 def test_real_classifier_equals_dinov2():
     check_classifier(weights.download("classification"), 224, 1e-3)
+
+
+@pytest.mark.pretrained
+def test_real_mae_equals_transformers_in_either_naming(tmp_path):
+    files = ["config.json", "preprocessor_config.json", "model.safetensors"]
+    folder = Path([hf_hub_download("facebook/vit-mae-base", name) for name in files][0]).parent
+    check_classifier(folder, 224, 1e-3, mae)
+    # timm's norms have eps 1e-6, and transformers' 1e-12
+    peer = partial(mae, layer_norm_eps=1e-6)
+    check_classifier(folder, 224, 1e-3, peer, in_timms_naming(folder, tmp_path))
 
 
 @pytest.mark.pretrained

@@ -101,6 +101,7 @@ def shelved(compute: Compute, model: Backbone, layers: object, options: Options)
     if not options.cache:
         return compute
     shelf = Shelf(Path(options.cache), options.cache_gb)
-    weights = type(model).__name__, model.identity, model.vit.shape, model.mean, model.std
-    recipe = repr((VERSION, weights, getattr(model, "precision", ""), model.device.type, layers))
-    return lambda pixels: shelf.through(compute, recipe, pixels).to(model.device)
+    form = VERSION, model.vit.shape, model.mean, model.std, layers
+    recipe = f"{form} {getattr(model, 'precision', '')} {model.device.type} "
+    # The identity is read late, since a stored run may yet change it (weights.as_trained).
+    return lambda pixels: shelf.through(compute, recipe + model.identity, pixels).to(model.device)
