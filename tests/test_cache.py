@@ -3,15 +3,17 @@
 import errno
 import io
 import tempfile
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 
-from data import Sample, View
+from data import Batch, Sample, View
 from support.backbones import cache
 from support.backbones.cache import Trunk
+from support.backbones.memory import spare_memory
 from support.backbones.weights import load_backbone
 from support.options import Options
 
@@ -73,3 +75,32 @@ def test_the_last_of_the_disk_is_left_for_the_run(model, monkeypatch):
     monkeypatch.setattr(cache, "SPARE_DISK", 2**70)
     trunk = Trunk(model, 0)
     assert two_passes(trunk) == 6 + 7 and trunk._file is None
+
+
+def test_out_of_memory_halves_the_batch_for_good_until_one_image_is_too_much(model):
+    trunk, tried, room = Trunk(model), [], 3
+
+    def compute(pixels):
+        tried.append(len(pixels))
+        if len(pixels) > room:
+            raise torch.OutOfMemoryError
+        return trunk.compute(pixels)
+
+    trunk.source, trunk.batch_size = compute, 64
+    assert two_passes(trunk, None) == 6 and tried == [6, 3, 3] and trunk.batch_size == 3
+    trunk._memory, room = {}, 0
+    with pytest.raises(torch.OutOfMemoryError):
+        two_passes(trunk, None)
+    assert tried[3:] == [3, 1]
+
+
+def test_a_prediction_that_runs_out_of_memory_is_made_in_parts():
+    def predict(batch, task, trunk):
+        if len(batch.views) > 2:
+            raise torch.OutOfMemoryError
+        return [(view, int(x), task) for view, x in zip(batch.views, batch.features)]
+
+    method = SimpleNamespace(model=SimpleNamespace(device=torch.device("cuda")), predict=predict)
+    spare_memory(method)
+    found = method.predict(Batch("abcdefg", torch.arange(7), torch.arange(7)), 5, None)
+    assert found == [(view, i, 5) for i, view in enumerate("abcdefg")]

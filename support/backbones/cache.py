@@ -3,6 +3,7 @@
 They stay in memory up to a cap. The rest go to a temporary file that has no name, which the
 system removes when the process ends, however it ends. If that disk is nearly full they are
 recomputed, so that the cache never takes the room that the run needs to save itself.
+A GPU that runs out of memory gets half the batch from then on.
 """
 
 import shutil
@@ -32,38 +33,47 @@ class Trunk(trunk.Trunk):
         self._on_disk: dict[Hashable, tuple[int, torch.Size]] = {}
         self._file: IO[bytes] | None = None
         self.source: Compute | None = None  # stands in for `compute` under --cache
+        self._most: int | None = None  # images in a pass, once memory has run out
 
     def batches(self, views: Sequence[View], size: int | None = None) -> Iterator[Batch]:
         """The views in order. Other threads decode the next batch while this one is computed."""
-        size = size or self.batch_size
-        with ThreadPoolExecutor(min(size, 16)) as threads:
+        step = size or self.batch_size
+        with ThreadPoolExecutor(min(step, 16)) as threads:
 
             def decode(chunk: Sequence[View]) -> dict:
                 missing = {view.key: view for view in chunk if not self._has(view.key)}
                 return {key: threads.submit(view.pixels) for key, view in missing.items()}
 
-            coming = decode(views[:size])
-            for start in range(0, len(views), size):
+            coming = decode(views[:step])
+            for start in range(0, len(views), step):
                 began = time.perf_counter()
-                decoding, coming = coming, decode(views[start + size : start + 2 * size])
+                decoding, coming = coming, decode(views[start + step : start + 2 * step])
                 fresh = self._compute({key: job.result() for key, job in decoding.items()})
                 self.seconds += time.perf_counter() - began
-                chunk = views[start : start + size]
-                rows = torch.stack(
-                    [fresh[v.key] if v.key in fresh else self._get(v.key) for v in chunk]
-                )
-                yield Batch(chunk, rows[:, :-1], rows[:, -1])
+                for chunk in _pieces(views[start : start + step], size or self.batch_size):
+                    rows = torch.stack(
+                        [fresh[v.key] if v.key in fresh else self._get(v.key) for v in chunk]
+                    )
+                    yield Batch(chunk, rows[:, :-1], rows[:, -1])
 
     def _compute(self, pixels: dict[Hashable, Tensor]) -> dict[Hashable, Tensor]:
-        if not pixels:
-            return {}
-        images = torch.stack(list(pixels.values()))
-        if self.model.device.type == "cuda":
-            images = images.pin_memory()
-        fresh = dict(zip(pixels, (self.source or self.compute)(images)))
-        for key, rows in fresh.items():
-            if not self._has(key):
-                self._put(key, rows)
+        fresh: dict[Hashable, Tensor] = {}
+        while keys := [key for key in pixels if key not in fresh][: self._most]:
+            images = torch.stack([pixels[key] for key in keys])
+            if self.model.device.type == "cuda":
+                images = images.pin_memory()
+            try:
+                computed = (self.source or self.compute)(images)
+            except torch.OutOfMemoryError:
+                if len(keys) == 1:
+                    raise
+                self._most = self.batch_size = len(keys) // 2
+                continue
+            fresh.update(zip(keys, computed))
+            spills = computed.nbytes > self.room  # then one copy to the CPU serves all images
+            for key, rows in zip(keys, computed.cpu() if spills else computed):
+                if not self._has(key):
+                    self._put(key, rows)
         return fresh
 
     def _has(self, key: Hashable) -> bool:
@@ -80,17 +90,22 @@ class Trunk(trunk.Trunk):
                 self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
                 weakref.finalize(self, self._file.close)
             offset = self._file.seek(0, 2)
-            if self._file.write(rows.cpu().numpy().tobytes()) == rows.nbytes:
+            if self._file.write(rows.numpy().tobytes()) == rows.nbytes:
                 self._on_disk[key] = offset, rows.shape
 
     def _get(self, key: Hashable) -> Tensor:
         if key in self._memory:
-            return self._memory[key]
+            return self._memory[key].to(self.model.device)
         assert self._file is not None
         offset, shape = self._on_disk[key]
         self._file.seek(offset)
         data = bytearray(self._file.read(4 * shape.numel()))
-        return torch.frombuffer(data, dtype=torch.float32).view(shape).to(self.model.device)
+        rows = torch.frombuffer(data, dtype=torch.float32).view(shape)
+        return rows.to(self.model.device, non_blocking=self.model.device.type == "cuda")
+
+
+def _pieces(views: Sequence[View], size: int) -> list[Sequence[View]]:
+    return [views[start : start + size] for start in range(0, len(views), size)]
 
 
 def load_trunk(kind: Kind, options: Options, top: int) -> Trunk:

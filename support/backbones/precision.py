@@ -1,16 +1,25 @@
 """Put a frozen model on its device, in the precision and by the routes that are fastest there."""
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from data import InputError
 from glip_mini import Detector
 from support.backbones import int8, packed
 from support.backbones.attention import fuse, speed_up
 from support.backbones.decoding import BatchedDetector
-from transformer import Backbone
+from transformer import Backbone, ViT
 
 WIDE = 384  # a narrower model gains nothing from packing, fusing or int8
+
+
+class _FrozenViT(ViT):
+    resampled: dict[int, Tensor]
+
+    def positions(self, grid: int) -> Tensor:
+        if grid not in self.resampled:
+            self.resampled[grid] = super().positions(grid)
+        return self.resampled[grid]
 
 
 def choose_device(name: str) -> torch.device:
@@ -51,6 +60,7 @@ def freeze(model: Backbone, device: torch.device, precision: str) -> Backbone:
             layer.bfloat16()
     if type(model) is Detector and device.type != "cpu":
         model.__class__ = BatchedDetector
+    model.vit.__class__, model.vit.resampled = _FrozenViT, {}  # type: ignore[assignment]
     fused = fuse(model.vit) if wide else []
     if precision == "int8":  # the pixels' embedding and the heads stay in fp32
         for layer in _linears(model, "vit.blocks.") + fused:

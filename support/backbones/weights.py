@@ -37,7 +37,7 @@ def load_backbone(kind: Kind, options: Options, top: int) -> Backbone:
     if options.routing_height is not None:
         model.key_depth = max(1, int(options.routing_height * depth))
     asked = options.precision if options.backbone == "pretrained" else "fp32"
-    return freeze(model, device, choose_precision(asked, device))
+    return freeze(model, device, choose_precision(asked, device, options.quantize))
 
 
 def _from_folder(kind: Kind, folder: Path, top: int) -> Backbone:
