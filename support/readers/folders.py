@@ -43,6 +43,9 @@ def read_folder(
     names: dict[str, str] | None = None,
     image_column: str | None = None,
     label_column: str | None = None,
+    format: str | None = None,
+    plane: str = "axial",
+    window: str | None = None,
 ) -> Dataset:
     """`folder` may also be one table. `names` names only the classes that the data does not."""
     return to_dataset(read_annotations(folder, names or {}, image_column, label_column))

@@ -8,11 +8,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from data import Dataset, InputError, Sample, Task, k_shot, long_tail, seed_of
+from data import Dataset, InputError, Sample, Task, long_tail, seed_of
 from support.options import Options, in_scope
 from support.phantoms import phantom
 from support.readers.folders import check_images, parse_names, read_folder
 from support.readers.splits import train_and_test
+from support.run import typical
 
 PAPER_NAMES = {  # in the order of the paper's tables
     "foot_ulcer": "DFUC",
@@ -131,6 +132,9 @@ def _read(place: Place, options: Options) -> Dataset:
         names=parse_names(list(options.names)),
         image_column=options.image_column,
         label_column=options.label_column,
+        format=options.format,
+        plane=options.plane,
+        window=options.window,
     )
 
 
@@ -147,7 +151,8 @@ def load_task(place: Place, options: Options) -> tuple[Task, list[str]]:
         if dataset.kind != "classification":
             raise InputError(f"{place.name}: --imbalance is for classification tasks")
         train = long_tail(train, options.imbalance, seed_of(seed, place.name))
-    train, test = k_shot(train, options.shot, seed), _some(test, options.max_test or len(test))
+    train = typical.shots(train, dataset.kind, options)
+    test = _some(test, options.max_test or len(test))
     if not any(not all(sample.crowd or [False]) and sample.labels for sample in train):
         raise InputError(f"{place.folder}: no training image has a label")
     if place.folder:
@@ -162,6 +167,7 @@ def load_task(place: Place, options: Options) -> tuple[Task, list[str]]:
     origin = {
         "folder": str(place.folder.resolve()) if place.folder else None,
         "phantom": place.phantom,
+        "format": dataset.format,
         "options": {name: getattr(options, name) for name in in_scope("task")},
         "train": _hash(names, _fingerprints(train, dataset.classes)),
         "test": _fingerprints(test, dataset.classes),
