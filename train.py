@@ -21,6 +21,7 @@ import torch
 from continual import learn_in_turn
 from data import Task, seed_of
 from support.backbones.cache import load_trunk
+from support.clinic import calibration, operating
 from support.command import one_line_errors
 from support.options import from_keywords, parse
 from support.run import commands, runs
@@ -49,9 +50,10 @@ def learn_tasks(
 
         # 4. The loop (continual.py). Each row holds the score of every task so far.
         for row in learn_in_turn(method, left, trunk):
-            run.save(row)
+            run.save(row, operating.from_shots(run))  # with a threshold for predict.py
 
         # 5. The summary and the figures
+        calibration.if_asked(run)
         return run.finish()
 
 

@@ -4,7 +4,10 @@ import csv
 import json
 import shutil
 
+import nibabel
+import numpy as np
 import pytest
+import torch
 from command_helpers import (
     BLUE,
     GREEN,
@@ -13,19 +16,26 @@ from command_helpers import (
     classification_folder,
     detection_folder,
     files,
+    outcome,
     predicted,
     refusal,
     results,
+    resume,
     start,
 )
-from folder_writers import put
-from PIL import Image
+from folder_writers import contents, put
+from PIL import Image, PngImagePlugin
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 import predict
+from data import InputError
 from predict import Predictor
+from support.backbones.cache import Trunk
+from support.clinic import scores
 from support.clinic.answering import Answerer
+from support.readers.folders import read_folder
+from support.readers.scans import open_scan
 from support.run import plots
 
 ODD = ("=1+1", "$x^$", "../a")  # a formula, broken mathematics, and a path
@@ -60,6 +70,23 @@ def eyes(tmp_path_factory):
 @pytest.fixture
 def to(tmp_path):
     return tmp_path / "rows.json"
+
+
+@pytest.fixture(autouse=True)
+def _few_draws(monkeypatch):
+    monkeypatch.setattr(scores, "DRAWS", 40)
+
+
+def table(path):
+    with open(path, encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def failing(capsys, *command):
+    """What a command that wrote its results, and yet failed, said."""
+    with pytest.raises(SystemExit, match="1"):
+        predicted(*command)
+    return capsys.readouterr().err
 
 
 @pytest.mark.parametrize("task", ["cells", "=$y^$"])
@@ -116,12 +143,245 @@ def test_unreadable_images_are_named_and_skipped(home, to, tmp_path, capsys):
     }
 
 
-def test_an_image_like_no_task_is_warned_of(home, to, tmp_path, capsys):
-    predicted(home / "run", to, home / "cells/test")
-    assert "resembles no learned task" not in capsys.readouterr().err
-    Image.new("RGB", (80, 60), (0, 0, 255)).save(tmp_path / "blue.png")
-    predicted(home / "run", to, tmp_path / "blue.png")
-    assert "blue.png resembles no learned task" in capsys.readouterr().err
+def test_every_input_has_a_status_and_a_stranger_is_marked(home, to, tmp_path, monkeypatch, capsys):
+    scans, notes = put(tmp_path / "scans", {"bad.png": "text"}), []
+    shutil.copy(home / "cells/test/0.png", scans / "own.png")
+    Image.new("RGB", (80, 60), (0, 0, 255)).save(scans / "blue.png")
+    monkeypatch.setattr(plots, "detections", lambda path, *rest: notes.append(rest[-1]))
+    command = (home / "run", to, scans, "--summary", tmp_path / "all.csv", "--draw", tmp_path)
+    said = failing(capsys, *command, "--threshold", 0)
+    assert "blue.png resembles no learned task" in said and "own.png" not in said
+    rows, (bad, blue, own) = json.loads(to.read_bytes()), table(tmp_path / "all.csv")
+    assert [x["status"] for x in (bad, blue, own)] == ["unreadable", "unfamiliar", "found"]
+    assert {(r["file"], r.get("unfamiliar")) for r in rows} == {
+        (blue["file"], True),
+        (own["file"], None),
+    }
+    found = [row["score"] for row in rows if row["file"] == own["file"]]
+    assert (own["task"], int(own["count"]), float(own["best_score"])) == (
+        "cells",
+        len(found),
+        max(found),
+    )
+    assert [note.startswith("UNFAMILIAR") for note in notes] == [True, False]
+    failing(capsys, *command, "--threshold", 1)
+    assert [x["status"] for x in table(tmp_path / "all.csv")] == [
+        "unreadable",
+        "unfamiliar",
+        "nothing",
+    ]
+
+
+def test_no_output_lands_on_an_input_an_image_or_a_runs_file(home, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(home / "run", "run"), shutil.copytree(home / "cells/test", "scans")
+    put(tmp_path, {"IM1": (home / "cells/test/0.png").read_bytes(), "mine.py": "", "out/x": ""})
+    links = {"to-pool": "run/pool.safetensors", "to-scan": "scans/1.png", "to-run": "run"}
+    for name, target in (links | {"out/report.json": "../run/results.json"}).items():
+        (tmp_path / name).symlink_to(target)
+    (tmp_path / "twin").hardlink_to("scans/2.png")
+    before = files(tmp_path)
+    places = ["scans/0.png", "new.JPG", "IM1", "twin", "mine.py", "scans/_annotations.coco.json"]
+    places += ["run/pool.safetensors", "run/loss.png", "to-run/results.json", *links]
+    tried = [[flag, place] for flag in ("--json", "--csv", "--summary") for place in places]
+    folders = ["scans/0.png", "run", "to-run", "to-pool", "IM1/sub"]
+    tried += [[flag, place] for flag in ("--draw", "--export") for place in folders]
+    for more in [*tried, ["--export", "scans"], ["--json", "e/a.json", "--export", "e"]]:
+        command = ["run", "scans/1.png", "scans/2.png", "IM1", "--method", "mine.py", *more]
+        assert f"{more[0]} {more[1]}" in refusal(capsys, predict.main, command)
+    for place in [*folders, "scans", "scans/report", "out"]:
+        assert f"--report {place}" in refusal(
+            capsys, predict.main, ["run", "scans", "--report", place]
+        )
+    assert files(tmp_path) == before
+    for _ in range(2):  # its own output may lie among the inputs, and be written again
+        assert predicted("run", tmp_path / "scans/rows.json", "scans/0.png", "--csv", "scans/r.csv")
+
+
+def test_a_pillow_image_or_an_array_gives_the_files_rows(home, tmp_path):
+    predictor, file = Predictor(home / "run", device="cpu"), home / "cells/test/0.png"
+    pixels = np.asarray(Image.open(file))
+    deep = pixels[..., 0].astype(np.uint16) * 16
+    Image.fromarray(deep).save(tmp_path / "deep.png")
+
+    def said(source):
+        return [row | {"file": ""} for row in predictor(source, threshold=0)]
+
+    assert said(Image.open(file)) == said(pixels) == said(file) != said(deep)
+    assert said(deep) == said(Image.open(tmp_path / "deep.png")) == said(tmp_path / "deep.png")
+    with pytest.raises(InputError, match=r"not uint8 as \[3, 60, 80\]"):
+        predictor(pixels.transpose(2, 0, 1))
+
+
+def test_batches_change_nothing_and_a_lack_of_memory_costs_one_image(home, to, monkeypatch, capsys):
+    command = (home / "run", to, home / "cells/test", home / "=$y^$/test", "--threshold", 0.2)
+    alone, sizes, compute = predicted(*command), [], Trunk.compute
+    huge = np.asarray(Image.open(home / "cells/test/1.png").resize((64, 64)))
+
+    def within_memory(trunk, pixels):
+        sizes.append(len(pixels))
+        if any(np.array_equal(each, huge) for each in pixels):
+            torch.empty(2**60, dtype=torch.uint8)
+        return compute(trunk, pixels)
+
+    monkeypatch.setattr(Answerer.__init__, "__defaults__", (4,))
+    monkeypatch.setattr(Trunk, "compute", within_memory)
+    assert "cells/test/1.png: not enough memory" in failing(capsys, *command)
+    assert sizes[0] == 4 and sizes[-2:] == [4, 1]
+    together, alone = (
+        json.loads(to.read_bytes()),
+        [r for r in alone if "cells/test/1" not in r["file"]],
+    )
+    assert [(r["file"], r["task"]) for r in together] == [(r["file"], r["task"]) for r in alone]
+    assert [r["score"] for r in together] == pytest.approx([r["score"] for r in alone], abs=1e-4)
+
+
+def test_a_failed_drawing_is_named_and_the_rows_are_kept(home, to, tmp_path, monkeypatch, capsys):
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(plots, "detections", full)
+    said = failing(capsys, home / "run", to, home / "cells/test/0.png", "--draw", tmp_path / "d")
+    assert "d/0.png: not written" in said and said.endswith("error: 1 drawing not written\n")
+    assert to.name not in said and json.loads(to.read_bytes())
+
+
+@pytest.mark.parametrize("task", ["cells", "full", "multi"])
+def test_an_export_reads_back_as_the_rows(task, home, eyes, to, tmp_path):
+    root, out = home if task == "cells" else eyes, tmp_path / "out"
+    first, second = sorted((root / task / "test").glob("*.png"))[:2]
+    scans = put(tmp_path / "scans", {"a/x.png": first.read_bytes(), "b/=.txt": ""})
+    (note := PngImagePlugin.PngInfo()).add_text("Patient", "SECRET")
+    Image.open(second).save(scans / "b/x.png", pnginfo=note)
+    rows = predicted(root / "run", to, scans, "--export", out)
+    expected = {"x.png": [], "x-2.png": []}
+    for row in rows:
+        said = (row["label"], *row["box"]) if task == "cells" else row["label"]
+        expected["x.png" if "a/x" in row["file"] else "x-2.png"].append(said)
+    back = {
+        name.split("/")[-1]: found for name, found in contents(read_folder(out))["train"].items()
+    }
+    assert rows and back == {name: sorted(found) for name, found in expected.items()}
+    written = [data for data in files(out).values() if data]
+    assert first.read_bytes() in written and not any(b"SECRET" in data for data in written)
+
+
+def reported(run, folder, out, *more):
+    before = files(run)
+    predict.main(list(map(str, [run, folder, "--report", out, "--device", "cpu", *more])))
+    assert files(run) == before
+    return json.loads((out / "report.json").read_bytes()), (out / "report.html").read_text("utf-8")
+
+
+def test_a_report_has_the_runs_ap_and_counts_the_default_rows(home, to, tmp_path):
+    report, page = reported(home / "run", home / "cells/test", tmp_path / "report", "--json", to)
+    assert report["AP"] == pytest.approx(results(home / "run")["scores"]["cells"]["AP"])
+    assert (report["task"], report["warnings"], set(report["classes"])) == ("cells", [], set(ODD))
+    point, (low, high) = report["operating_point"], report["intervals"]["AP"]
+    hits, alarms = point["sensitivity"] / 100 * 6, point["false_positives_per_image"] * 6
+    assert (
+        hits + alarms == pytest.approx(len(json.loads(to.read_bytes())))
+        and low < report["AP"] < high
+    )
+    cases = report["worst_misses"] + report["worst_false_alarms"]
+    assert cases and page.count("<img") == 1 + len(cases) and "not a medical device" in page
+
+
+def test_a_report_warns_of_shots_crowds_and_classes_that_are_new(home, tmp_path, capsys):
+    folder = shutil.copytree(home / "=$y^$", tmp_path / "later")
+    path = folder / "test/_annotations.coco.json"
+    labels = json.loads(path.read_bytes())
+    labels["categories"].append({"id": 9, "name": "<script>"})
+    labels["annotations"] += [
+        {"image_id": 0, "category_id": 9, "bbox": [x, 1, 5, 5]} for x in (1, 9)
+    ]
+    path.write_text(json.dumps(labels))
+    more = ["--max-detections", 1, "--group-by", r"\d"]
+    report, page = reported(home / "run", folder, tmp_path / "report", *more)
+    shots, crowd = report["warnings"]
+    assert "were among the shots: 3 (train/0.png" in shots and "up to 2 objects" in crowd
+    assert (report["task"], report["images"], report["patients"]) == ("=$y^$", 6, 3)
+    assert report["classes"]["<script>"]["AP"] == 0 and "<script>" not in page
+    assert "has not learned <script>" in capsys.readouterr().err
+    command = [str(home / "run"), str(folder), "--report", str(tmp_path / "x"), "--task", "cells"]
+    assert "cells knows the detection of" in refusal(capsys, predict.main, command)
+
+
+@pytest.mark.parametrize("domain", ["partial", "multi"])
+def test_a_classifiers_report_has_the_runs_scores(domain, eyes, tmp_path):
+    report, page = reported(eyes / "run", eyes / domain / "test.csv", tmp_path)
+    then = results(eyes / "run")["scores"][domain]
+    assert (report["task"], report["ACC"], report["F1"]) == (domain, then["ACC"], then["F1"])
+    assert {name: each["sensitivity"] for name, each in report["classes"].items()} == then["recall"]
+    assert (report["confusion"] is None) == (domain == "multi") and "<img" in page
+
+
+def test_calibration_reaches_the_sensitivity_and_trains_nothing(
+    home, tmp_path, monkeypatch, capsys
+):
+    blank_figures(monkeypatch)
+    run = shutil.copytree(home / "run", tmp_path / "run")
+    more = detection_folder(tmp_path / "more", (21, 150, 20), train=4, test=2)
+    resume(run, [], "--calibrate", more, "--sensitivity", 0.75)
+    said = capsys.readouterr()
+    assert "=$y^$: calibrated on 4 images" in said.out and "label at least 11" in said.err
+    assert outcome(run) == outcome(home / "run")
+    points, before = (results(each)["operating_points"] for each in (run, home / "run"))
+    assert points["cells"] == before["cells"] and points["=$y^$"]["sensitivity"] == 0.75
+    report, _ = reported(run, more / "train", tmp_path / "report")
+    assert report["operating_point"]["sensitivity"] >= 75
+    assert "used to set the threshold: 4" in report["warnings"][0]
+    stored = files(run)
+    assert "trained on these" in refusal(
+        capsys, resume, run, [], "--calibrate", home / "cells/train"
+    )
+    assert "needs --calibrate" in refusal(capsys, resume, run, [], "--sensitivity", 0.9)
+    assert files(run) == stored
+
+
+def test_volumes_are_read_in_each_tasks_window_and_plane(to, tmp_path, monkeypatch):
+    """Only its own window shows a task's block, and only its own plane shows it as learned."""
+    blank_figures(monkeypatch)
+    run, settings = tmp_path / "run", {"lung": ("axial", -900, -300), "brain": ("sagittal", 10, 70)}
+    for window, (plane, around, inside) in settings.items():
+        mask = np.zeros((24, 20, 4) if plane == "axial" else (4, 24, 20), np.uint8)
+        mask[
+            (slice(2, 12), slice(3, 9), slice(None))
+            if plane == "axial"
+            else (slice(None), slice(12, 22), slice(8, 19))
+        ] = 1
+        for i in range(2):
+            scan = np.where(mask, inside, around + i).astype(np.int16)
+            for part, voxels in ("imagesTr", scan), ("labelsTr", mask):
+                (tmp_path / window / part).mkdir(parents=True, exist_ok=True)
+                nibabel.Nifti1Image(voxels, np.eye(4)).to_filename(
+                    tmp_path / window / part / f"{i}.nii"
+                )
+        start(run, [tmp_path / window], "--window", window, "--plane", plane, "--resume")
+    for window, (plane, *_) in settings.items():
+        file = tmp_path / window / "imagesTr/0.nii"
+        rows = predicted(run, to, file, "--threshold", 0, "--csv", tmp_path / "rows.csv")
+        assert {(row["task"], row["slice"]) for row in rows} == {(window, n) for n in range(4)}
+        pictures = open_scan(file, plane)
+        picture = pictures.sample(rows[0]["slice"], window).load()
+        assert Predictor(run, device="cpu")(picture, threshold=0)[0]["score"] == pytest.approx(
+            rows[0]["score"]
+        )
+        assert float(table(tmp_path / "rows.csv")[0]["k1"]) == rows[0]["voxels"][5]
+
+        # The same scan, stored with its first axis flipped and then its axes rotated
+        voxels = np.asarray(nibabel.load(file).dataobj)
+        affine = np.diag([-1.0, 1, 1, 1])[:, [1, 2, 0, 3]]
+        nibabel.Nifti1Image(voxels[::-1].transpose(1, 2, 0), affine).to_filename(
+            tmp_path / "turned.nii.gz"
+        )
+        turned = predicted(run, to, tmp_path / "turned.nii.gz", "--threshold", 0)
+        n = len(voxels)
+        back = [
+            [n - i1, j0, k0, n - i0, j1, k1]
+            for j0, k0, i0, j1, k1, i1 in (r["voxels"] for r in turned)
+        ]
+        assert sorted(np.round(back, 2).tolist()) == sorted(row["voxels"] for row in rows)
 
 
 def test_names_stay_text_in_json_csv_and_pictures(home, to, tmp_path, monkeypatch):
@@ -130,12 +390,11 @@ def test_names_stay_text_in_json_csv_and_pictures(home, to, tmp_path, monkeypatc
     more = ["--threshold", 0, "--task", "all", "--csv", "rows.csv", "--draw", "drawn"]
     rows = predicted(home / "run", to, "=2+2.png", *more)
     assert {row["label"] for row in rows} == {*ODD, "spot"}
-    with open("rows.csv", encoding="utf-8", newline="") as file:
-        table = list(csv.DictReader(file))
-    assert {row["file"] for row in table} == {"'=2+2.png"}
-    assert {row["task"] for row in table} == {"cells", "'=$y^$"}
-    assert {row["label"] for row in table} == {"'=1+1", "$x^$", "../a", "spot"}
-    assert [[float(r[k]) for k in ("x0", "y0", "x1", "y1")] for r in table] == [
+    cells = table("rows.csv")
+    assert {row["file"] for row in cells} == {"'=2+2.png"}
+    assert {row["task"] for row in cells} == {"cells", "'=$y^$"}
+    assert {row["label"] for row in cells} == {"'=1+1", "$x^$", "../a", "spot"}
+    assert [[float(r[k]) for k in ("x0", "y0", "x1", "y1")] for r in cells] == [
         r["box"] for r in rows
     ]
     written = {path.as_posix() for path in files(tmp_path)}

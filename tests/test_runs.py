@@ -330,7 +330,7 @@ def test_nothing_of_an_image_is_left_behind(kind, tmp_path, monkeypatch):
         sizes.append({name: v.shape for name, v in load_file(out / store.POOL).items()})
     assert sizes[0] == sizes[1]
     assert not [path for path in scratch.rglob("*") if path.is_file()]
-    charts = {"matrix.png", "curve.png", "routing.png", "f1.png"}
+    charts = {"loss.png", "matrix.png", "curve.png", "routing.png", "f1.png"}
     assert {path.name for path in out.iterdir()} - charts <= {store.POOL, store.RESULTS, store.LOCK}
 
     picture = out / ("examples.png" if kind == "detection" else "depth.png")

@@ -44,6 +44,7 @@ class Answerer:
     points: dict[str, Point]
     routes: list[int | None]  # the experts to ask; None is the router's choice
     threshold: float | None
+    batch_size: int = 0  # the trunk's, which shrinks when a GPU's memory runs out
 
     def __call__(self, sources: Iterable[Source]) -> Iterator[tuple[int, Result | InputError]]:
         """Each source's number with each of its results, or with why it has none."""
@@ -63,7 +64,7 @@ class Answerer:
         self, items: Iterable[tuple[int, Item | InputError]]
     ) -> Iterator[tuple[int, Result | InputError]]:
         batch: list[tuple[int, Item]] = []
-        size = Trunk(self.method.model).batch_size
+        self.batch_size = self.batch_size or Trunk(self.method.model).batch_size
         for n, item in items:
             if isinstance(item, InputError):
                 yield from self._within_memory(batch)
@@ -72,7 +73,7 @@ class Answerer:
                 continue
             batch.append((n, item))
             pixels = sum(s.size[0] * s.size[1] for _, each in batch for s, _ in each.looks)
-            if len(batch) >= size or pixels > HELD_PIXELS:
+            if len(batch) >= self.batch_size or pixels > HELD_PIXELS:
                 yield from self._within_memory(batch)
                 batch = []
         yield from self._within_memory(batch)
@@ -91,7 +92,8 @@ class Answerer:
 
     @torch.no_grad()
     def _answer(self, items: list[Item]) -> list[Result]:
-        method, trunk = self.method, Trunk(self.method.model)
+        method, trunk = self.method, Trunk(self.method.model)  # no features outlive their batch
+        trunk.batch_size = self.batch_size
         query = reading.queries(method, [s for item in items for s, _ in item.looks], trunk)
         rows = zip(method.similarity(query).tolist(), method.route(query).tolist())
         asked: dict[int, list[tuple[int, Sample, float]]] = {}  # expert -> its share of the batch
@@ -110,6 +112,7 @@ class Answerer:
             for (i, sample, similarity), found in zip(share, answers):
                 strange = self._is_strange(task, similarity)
                 said[i].append(Said(task, sample, found.prediction, similarity, strange))
+        self.batch_size = trunk.batch_size
         return [self._result(item, each) for item, each in zip(items, said)]
 
     def _is_strange(self, task: Task, similarity: float) -> bool:

@@ -85,7 +85,7 @@ class Export:
                 category = classes.index(row["label"]) + 1
                 box = {"id": len(boxes) + 1, "image_id": i, "category_id": category}
                 box |= {"bbox": [x0, y0, w, h], "area": round(w * h, 2), "segmentation": []}
-                boxes += [box | {"iscrowd": 0, "score": row["score"]}] * (w > 0 and h > 0)
+                boxes += [box | {"iscrowd": 0}] * (w > 0 and h > 0)
         return {
             "info": {"description": "Model-labelled by nanomedcl, and not yet checked"},
             "licenses": [],

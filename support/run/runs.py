@@ -1,15 +1,12 @@
 """A run folder around continual.py's loop: starting, resuming, adding, replacing and removing."""
 
-import json
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib import metadata
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 import metrics
 from baselines.references import ZeroShot
@@ -18,8 +15,9 @@ from data import Answer, InputError, Kind, Task
 from support.command import printable, warn
 from support.options import DEFAULTS, Options, completed, flag, in_scope
 from support.readers.folders import parse_names
-from support.run import benchmarks, report, scoring, store
+from support.run import benchmarks, findings, report, results, scoring, store
 from support.run.catalogue import METHODS, find_method, source_file, stored_method
+from support.run.findings import Point
 from support.run.store import Record
 from trunk import Trunk
 
@@ -34,6 +32,12 @@ def check_flags(options: Options) -> None:
         )
     if (options.replace or options.remove) and not options.resume:
         raise InputError("--replace and --remove change a stored run: add --resume")
+    if options.calibrate and not options.resume:
+        raise InputError("--calibrate changes a stored run: add --resume")
+    if options.calibrate and not Path(options.calibrate).expanduser().exists():
+        raise InputError(f"{options.calibrate}: no such folder (--calibrate)")
+    if options.sensitivity is not None and not (options.calibrate and options.sensitivity):
+        raise InputError("--sensitivity must be above 0, and needs --calibrate FOLDER")
 
 
 def configure(given: dict[str, Any], kind: Kind) -> tuple[type[Method], Options]:
@@ -127,6 +131,7 @@ class Run:
     def __init__(self, folder: Path, given: dict[str, Any], record: Record) -> None:
         self.folder, self.given, self.record = folder, given, record
         self.memo: dict[Any, Any] = {}
+        self.confused: set[str] = set()  # pairs of tasks that have been warned of
 
     def read_tasks(self) -> list[Task]:
         tasks = load_tasks(Options(**self.given), self.record)
@@ -150,6 +155,7 @@ class Run:
             if type(method) not in METHODS.values():
                 file = source_file(type(method))
                 self.record["method_file"] = file.name if file else "FILE.py"
+        self.points: dict[str, Point] = self.record.setdefault("operating_points", {})
         stored, new = len(method.tasks), self.plan(tasks)
         for task in new:  # a name that the text encoder cannot take is found now
             classes = trunk.model.new_classes()
@@ -161,23 +167,38 @@ class Run:
         if not new and (len(method.tasks) < stored or self.has_unscored()):
             self.record["matrix"].pop()
             self.store_row(score_all(method, trunk, {}))
-        self.total = len(method.tasks) + len(new)
+        self.stored, self.total = len(method.tasks), len(method.tasks) + len(new)
         return new
 
-    def save(self, row: Row) -> None:
+    def save(self, row: Row, points: dict[str, Point]) -> None:
         """Store the run as it stands after a newly learned task."""
+        self.points |= points
         cost: Record = {"parameters": row.parameters, "seconds": row.seconds}
         cost |= {"losses": [round(loss, 5) for loss in row.losses], "versions": versions()}
         self.record["cost"].append(cost | {"zero_shot": self.zero_shot()})
-        self.warn_if_crowded()
         self.store_row(row)
+        self.warn_of_confusion()
         report.progress_line(self.record, self.total)
+
+    def recalibrate(self, i: int, point: Point) -> None:
+        """Of the scores, only the count of false positives follows from the threshold."""
+        task, scores = self.method.tasks[i], self.record["scores"][i]
+        self.points[task.name] = point
+        if scores and self.kind == "detection":
+            empty = replace(task, test=[sample for sample in task.test if not sample.labels])
+            told = i if self.method.told_task else None
+            scores |= self.details(empty, list(answer(self.method, empty.test, self.trunk, told)))
+        store.save_pool(self.folder, self.method, self.record)
+
+    def details(self, task: Task, answers: list[Answer]) -> Record:
+        point = self.points.get(task.name)
+        return scoring.details(task, answers, lambda found: findings.shown(found, point))
 
     def finish(self) -> Record:
         """Draw the figures, and return what results.json holds."""
-        results = self.write_results()
-        report.figures(self.folder, results, self.method, self.trunk)
-        return results
+        written = results.write(self.folder, self.record, self.method)
+        report.figures(self.folder, written, self.method, self.trunk)
+        return written
 
     def zero_shot(self) -> float | None:
         """The newest task's AP under the frozen detector, given its own class names."""
@@ -199,20 +220,20 @@ class Run:
         Whatever an interrupted command has done already is passed over, so it can be repeated.
         """
         stored = {task.name: task for task in self.method.tasks}
-        remove, replace = self.options.remove, self.options.replace
+        remove, relearn = self.options.remove, self.options.replace
         if remove not in stored and remove in self.record.get("removed", []):
             print(f"{printable(str(remove))}: already removed")
             remove = None
-        for name in filter(None, (remove, replace)):
+        for name in filter(None, (remove, relearn)):
             if name not in stored:
                 raise InputError(f"{self.folder} has no task {name!r}; it has {', '.join(stored)}")
-        if replace and replace not in [task.name for task in tasks]:
+        if relearn and relearn not in [task.name for task in tasks]:
             if len(tasks) != 1:
-                raise InputError(f"--replace {replace}: give its one new folder with --tasks")
-            tasks[0].name = replace
+                raise InputError(f"--replace {relearn}: give its one new folder with --tasks")
+            tasks[0].name = relearn
         new = []
         # The replacement goes first, so that no save holds neither the old task nor the new.
-        for task in sorted(tasks, key=lambda task: task.name != replace):
+        for task in sorted(tasks, key=lambda task: task.name != relearn):
             old = stored.get(task.name)
             if task.name == self.options.remove:
                 raise InputError(f"{task.name} is in both --tasks and --remove; use --replace")
@@ -220,12 +241,13 @@ class Run:
                 print(f"{printable(task.name)}: already learned from these images")
                 old.train, old.test, old.origin = task.train, task.test, task.origin
                 continue
-            if old and task.name != replace:
+            if old and task.name != relearn:
                 raise InputError(
                     f"{self.folder} already has a task {task.name!r}, from other images, shots or "
                     f"names: relearn it with --replace {task.name}, or rename the folder"
                 )
             if old:
+                self.warn_of_lost_settings(old, task)
                 self.drop(task.name)
             new.append(task)
         if remove:
@@ -235,6 +257,13 @@ class Run:
             raise InputError(f"--remove {remove}: it is the only task; delete the folder")
         return new
 
+    def warn_of_lost_settings(self, old: Task, new: Task) -> None:
+        """Exported slices are pictures, and no longer say how they were cut from their scans."""
+        for name in ("window", "plane"):
+            was = old.origin["options"].get(name)
+            if name not in self.given and was and was != new.origin["options"].get(name):
+                warn(f"{old.name} had {flag(name)} {was}; give it again to read scans as before")
+
     def drop(self, name: str) -> None:
         """In memory only: the stored run keeps the task until the next save."""
         if not isinstance(self.method, Pool) or not self.method.isolated:
@@ -243,86 +272,28 @@ class Run:
             )
         i = [task.name for task in self.method.tasks].index(name)
         self.method.remove(i)
+        self.points.pop(name, None)
         del self.record["cost"][i], self.record["matrix"][i]
         for row in self.record["matrix"][i:]:
             del row[i]
 
-    def warn_if_crowded(self) -> None:
-        method = self.method
-        if not method.routes or method.told_task:
-            return
-        if alike := method.crowded():
-            warn(
-                f"{method.tasks[-1].name} looks like {', '.join(alike)} and may take some of "
-                "those images; where the task is known, give predict.py --task"
-            )
+    def warn_of_confusion(self) -> None:
+        lost = self.record["routing"].get("routing_confusion")
+        for pair, sign in results.lookalikes(self.method, lost, self.stored) if lost else ():
+            if pair not in self.confused:
+                self.confused.add(pair)
+                warn(f"{pair} and {sign}; where the task is known, give predict.py --task")
 
     def store_row(self, row: Row) -> None:
         method, record, N, answers = self.method, self.record, len(self.method.tasks), row.answers
-        scores = {i: row.scores[i] | scoring.details(method.tasks[i], answers[i]) for i in answers}
+        scores = {i: row.scores[i] | self.details(method.tasks[i], answers[i]) for i in answers}
         main = scoring.MAIN_SCORE[record["kind"]]
         record["matrix"].append([scores[i][main] if i in scores else None for i in range(N)])
         record["scores"] = [scores.get(i) for i in range(N)]
-        record["routing"] = self.routing(answers) if method.routes and not method.told_task else {}
+        record["routing"] = results.routing(method, answers, self.trunk, self.memo)
         record["tasks"] = [store.describe(task) for task in method.tasks]
         weights = self.options.weights and str(Path(self.options.weights).resolve())
         record["settings"] = asdict(self.options) | {"weights": weights}
         store.save_pool(self.folder, method, record)
         store.clear_figures(self.folder)
-        self.write_results()
-
-    def routing(self, answers: dict[int, list[Answer]]) -> Record:
-        true = [i for i, found in answers.items() for _ in found]
-        routed = [each.task for found in answers.values() for each in found]
-        confusion = metrics.confusion(true, routed, len(self.method.tasks))
-        routing: Record = {
-            "routing_accuracy": metrics.routing_accuracy(confusion),
-            "routing_confusion": confusion.tolist(),
-        }
-        if self.record["kind"] == "classification" and true != routed:  # ToRe's Table 8
-            as_routed, if_told = [], []
-            for i, found in answers.items():
-                task = self.method.tasks[i]
-                lost = [(s, each) for s, each in zip(task.test, found) if each.task != i]
-                samples = [sample for sample, _ in lost]
-                told = list(answer(self.method, samples, self.trunk, i, self.memo))
-                as_routed += scoring.correct(task, samples, [each for _, each in lost])
-                if_told += scoring.correct(task, samples, told)
-            routing["misrouted"] = {
-                "images": len(as_routed),
-                "ACC_predicted_route": 100 * float(np.mean(as_routed)),
-                "ACC_true_route": 100 * float(np.mean(if_told)),
-            }
-        return routing
-
-    def write_results(self) -> Record:
-        record, method = self.record, self.method
-        names = [task["name"] for task in record["tasks"]]
-        scores = {name: found for name, found in zip(names, record["scores"]) if found}
-        summary = scoring.summary(record["kind"], record["matrix"], list(scores.values()))
-        if method.at_once or self.options.rows == "ends":
-            summary |= {name: None for name in ("CAP", "Forgetting") if name in summary}
-        stored_bytes = sum(tensor.nbytes for tensor in store.learned(method).values())
-        results = {
-            "format_version": store.FORMAT_VERSION,
-            "kind": record["kind"],
-            "settings": record["settings"],
-            "bound": method.told_task or method.at_once,
-            "tasks": names,
-            "source": {task["name"]: task["source"] for task in record["tasks"]},
-            "task_settings": {task["name"]: task["origin"]["options"] for task in record["tasks"]},
-            "covers": [name for name, cell in zip(names, record["matrix"][-1]) if cell is not None],
-            **summary,
-            "routing_accuracy": None,
-            **record["routing"],
-            "matrix": record["matrix"],
-            "trainable_parameters": max(cost["parameters"] for cost in record["cost"]),
-            "stored_bytes_per_task": round(stored_bytes / len(names)),
-            "training_seconds": sum(cost["seconds"] for cost in record["cost"]),
-            "scores": scores,
-        }
-        for name in ("zero_shot", "losses", "versions"):  # a task stored in format 1 has none
-            results[name] = {task: cost.get(name) for task, cost in zip(names, record["cost"])}
-        text = json.dumps(results, indent=1)
-        store.write(self.folder / store.RESULTS, text.encode())
-        return json.loads(text)
+        results.write(self.folder, record, method)

@@ -20,6 +20,7 @@ from torch import Tensor
 
 from continual import Method
 from data import InputError, Kind, Task
+from support.backbones.weights import as_trained
 from support.files import partial_of, write
 from support.options import Options, from_keywords, in_scope
 
@@ -29,7 +30,8 @@ FIGURES = ["matrix.png", "curve.png", "routing.png", "f1.png", "examples.png", "
 FIGURES += ["loss.png"]
 _TASK_FIELDS = ["name", "kind", "source", "classes", "names", "multilabel", "origin", "mirror"]
 # What a run did that was stored before these options existed, where that is not their default.
-BEFORE: dict[str, Any] = {}
+BEFORE: dict[str, Any] = {"quantize": False}
+IMAGE_LISTS = ("shots", "calibrated_on")  # in an operating point: hashes, which results.json omits
 Record = dict[str, Any]
 
 
@@ -149,6 +151,10 @@ def _check_record(record: Any) -> None:
         known = record["kind"] == task["kind"] and task["kind"] in get_args(Kind)
         if not known or not words or not all(isinstance(word, str) for word in words):
             raise ValueError(f"the record's task {task['name']!r} is malformed")
+    number = float | int
+    for point in dict(record.get("operating_points", {})).values():
+        require(point, threshold=number, reach=number, same_iou=number, nests=bool)
+        require(point, fitted_on=str, shots=list | None)
     fixed = {name: record["settings"].get(name) for name in in_scope("run")}
     try:
         parsed = from_keywords(fixed | {"lr": fixed["lr"] or None, "seed": None})  # 0: untrained
@@ -175,6 +181,7 @@ def settings(record: Record) -> Record:
 
 def load_pool(folder: Path, method: Method, record: Record) -> None:
     """Grow a new method to the stored tasks, and fill it."""
+    as_trained(method.model, record["backbone"])
     if method.model.identity != record["backbone"]:
         tiny = record["settings"]["backbone"] == "tiny"
         mend = "set NANOMEDCL_CACHE to their folder" if tiny else "give those with --weights"
