@@ -13,6 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from transformer import Attention
 
+SCORES = 2**20  # attention scores that are held at once: about a core's own cache
 _FUSED = WeakIdKeyDictionary()  # a frozen W_k -> the layer that gives Q, K and V
 
 
@@ -41,10 +42,13 @@ class FastAttention(Attention):
         return fused if now == frozen else None
 
     def mix(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
-        if mask is None and q.is_cpu and v.requires_grad:  # the CPU trains faster on the plain form
-            heads = (q / math.sqrt(q.shape[-1]) @ k.mT).softmax(-1) @ v
-            return self.out(heads.transpose(1, 2).flatten(2))
-        return super().mix(q, k, v, mask)
+        # A CPU's fused attention trains slowly, and in bf16 takes twice as long as two products.
+        if mask is not None or not q.is_cpu or not (v.requires_grad or v.dtype == torch.bfloat16):
+            return super().mix(q, k, v, mask)
+        step = max(1, SCORES // (len(q) * q.shape[2] * k.shape[2]))  # heads at a time
+        groups = zip(*(x.split(step, 1) for x in (q / math.sqrt(q.shape[-1]), k, v)))
+        heads = [((q @ k.mT).softmax(-1) @ v).transpose(1, 2) for q, k, v in groups]
+        return self.out(torch.cat(heads, 2).flatten(2))
 
     def _few_keys(self, x: Tensor, context: Tensor) -> Tensor:
         H, D = self.heads, x.shape[-1]
