@@ -1,14 +1,13 @@
 """The benchmark measures what it says. Nothing here depends on how fast the machine is."""
 
-import subprocess
-import sys
+import re
 from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
 
-from support.bench import stopwatch
+from support.bench import runs, stopwatch
 from support.bench import table as bench
 from support.bench.workloads import Sizes, Workloads
 from transformer import Shape
@@ -30,7 +29,8 @@ def test_jobs_take_turns_and_report_their_median_after_a_warm_up(monkeypatch):
         order.append(name)
         clock[0] += durations[name].pop(0)
 
-    monkeypatch.setattr(stopwatch, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+    clocks = SimpleNamespace(perf_counter=lambda: clock[0], process_time=lambda: clock[0])
+    monkeypatch.setattr(stopwatch, "time", clocks)
     assert stopwatch.race({"a": lambda: job("a"), "b": lambda: job("b")}, CPU, 3) == dict(a=2, b=5)
     assert "".join(order) == "abababab"
 
@@ -64,16 +64,41 @@ def test_only_the_plain_protocol_runs_the_trunk_again(work, cached):
     assert len(passes) == (0 if cached else 2 * (len(work.views) + len(work.samples)))
 
 
-def test_the_table_has_every_target_and_says_that_the_weights_are_random(work):
+def test_the_table_has_every_measure_and_says_that_the_weights_are_random(work):
     table = bench.table(work, rounds=1)
-    targets = ["≥ 1.15×", "≥ 85%", "≥ 1.9×", "≥ 10×", "≥ 1.4×", "at 96 px", "saved activations"]
-    assert [target for target in targets if target not in table] == []
-    assert ("≥ 1.6×" in table) == ("bf16" in work.precisions)
+    measures = [
+        "names kept",
+        "matrix product",
+        "plain protocol",
+        "gathered",
+        "96 px",
+        "activations",
+    ]
+    assert [measure for measure in measures if measure not in table] == []
+    assert ("against ours in fp32" in table) == (work.fastest != "fp32")
     assert "Seeded random weights" in table
 
 
-def test_it_starts_as_a_module_and_refuses_bad_options_in_one_line(tmp_path):
-    command = [sys.executable, "-m", "support.bench", "--rounds", "0"]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 1
-    assert done.stderr == "error: argument --rounds: '0' is not a whole number from 1 up\n"
+def test_each_checkout_runs_its_own_code_on_the_same_task(tmp_path, monkeypatch, capsys):
+    for name, megabytes in ("ours", 1), ("other", 200):
+        (folder := tmp_path / name).mkdir()
+        train = f"import sys; print(sys.argv, file=open('log', 'a')); b'1' * {megabytes}_000_000"
+        (folder / "train.py").write_text(train)
+        predict = "Predictor = lambda run, device: lambda file: print(file, file=open('log', 'a'))"
+        (folder / "predict.py").write_text(predict)
+    monkeypatch.setattr(runs, "HERE", tmp_path / "ours")
+    bench.main(["--against", str(tmp_path / "other"), "--max-test", "2", "--device", "cpu"])
+    ours, other = ((tmp_path / name / "log").read_text().splitlines() for name in ("ours", "other"))
+    assert ours[0].split("--out")[0] == other[0].split("--out")[0] and "idpa+" in ours[0]
+    assert ours[0] != other[0] and ours[1:] == other[1:] and len(set(ours[1:])) == 2
+    assert re.search(r"peak memory.* 0\.0\d GB.* 0\.2\d GB", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(
+    ("argv", "cause"),
+    [(["--rounds", "0"], "'0' is not"), (["fast"], "no part"), (["--against", "x"], "no train.py")],
+)
+def test_bad_options_are_refused_in_one_line(argv, cause, capsys):
+    with pytest.raises(SystemExit, match="1"):
+        bench.main(argv)
+    assert re.fullmatch(rf"error: .*{cause}.*\n", capsys.readouterr().err)

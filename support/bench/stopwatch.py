@@ -1,7 +1,8 @@
 """Measuring time and memory so that two figures can be compared.
 
 A shared machine speeds up and slows down by the second. The jobs of a ratio therefore take turns,
-after a warm-up, and each reports its median.
+after a warm-up, and each reports its median. On one thread the clock is the CPU time, which leaves
+out the waits for a core.
 """
 
 import platform
@@ -30,9 +31,9 @@ def race(jobs: Mapping[Name, Job], device: torch.device, rounds: int) -> dict[Na
 
 
 def _now(device: torch.device) -> float:
-    if device.type == "cuda":
-        torch.cuda.synchronize()
-    return time.perf_counter()
+    getattr(torch, device.type).synchronize()
+    alone = device.type == "cpu" and torch.get_num_threads() == 1
+    return time.process_time() if alone else time.perf_counter()
 
 
 def step_bytes(loss: Callable[[], Tensor], weights: nn.Module, device: torch.device) -> int:

@@ -1,4 +1,4 @@
-"""What support/bench.py times: each job is set up here, and comes back as a function to call."""
+"""What table.py times: each job is set up here, and comes back as a function to call."""
 
 import copy
 import io
@@ -20,7 +20,7 @@ from glip_mini import Detector, TextEncoder
 from methods import IDPA
 from support.backbones import weights
 from support.backbones.cache import Trunk
-from support.backbones.precision import native_bf16
+from support.backbones.precision import choose_precision, freeze, native_bf16
 from support.bench.stopwatch import Job
 from support.options import DEFAULTS, Options, completed
 from support.phantoms.shapes import shapes
@@ -77,11 +77,14 @@ class Workloads:
     def __init__(self, sizes: Sizes, device: torch.device, random: bool) -> None:
         torch.manual_seed(0)
         self.sizes, self.side, self.device, self.random = sizes, sizes.sides[0], device, random
-        self.precisions = ["fp32", "bf16"] if native_bf16(device) else ["fp32"]
-        self.fastest = self.precisions[-1]
+        self.floats = (
+            ["fp32", "bf16"] if native_bf16(device) else ["fp32"]
+        )  # transformers has these
+        self.fastest = choose_precision("auto", device, quantize=True)
         model, self._peer = self._random_models() if random else self._pretrained_models()
         self.models: dict[str, Any] = {
-            p: weights.freeze(copy.deepcopy(model), device, p) for p in self.precisions
+            p: freeze(copy.deepcopy(model), device, p)
+            for p in dict.fromkeys(["fp32", self.fastest])
         }
         self.batch = Trunk(self.models["fp32"]).batch_size
         few = device.type == "cpu"
@@ -89,7 +92,7 @@ class Workloads:
         self._task = Task("shapes", "detection", "phantom", NAMES, NAMES, train=self.samples)
         self.views = [View(s, self.side, self._task) for s in self.samples[: 2 if few else 16]]
         self._trunks = {model: Trunk(model) for model in self.models.values()}
-        self._pools = {p: self._pool(p) for p in self.precisions}
+        self._pools = {p: self._pool(p) for p in self.models}
 
     def _random_models(self) -> tuple[Backbone, Any]:
         from transformers import OwlViTConfig, OwlViTForObjectDetection
@@ -119,9 +122,9 @@ class Workloads:
     def options(self, **changes: Any) -> Options:
         return completed({"size": self.side} | changes, "detection", IDPA)
 
-    def classifier(self) -> Backbone:
+    def classifier(self, precision: str) -> Backbone:
         vit = ViT(self.sizes.classifier, patch=1, grid=1, norm_first=False)
-        return weights.freeze(Classifier(vit, 1), self.device, self.fastest)
+        return freeze(Classifier(vit, 1), self.device, precision)
 
     def pixels(self, side: int) -> Tensor:
         """One batch of bytes [B, 3, side, side], already on the device."""
