@@ -12,6 +12,7 @@ import metrics
 from baselines.references import ZeroShot
 from continual import Method, Pool, Row, answer, score_all
 from data import Answer, InputError, Kind, Task
+from support.backbones.memory import spare_memory
 from support.command import printable, warn
 from support.options import DEFAULTS, Options, completed, flag, in_scope
 from support.readers.folders import parse_names
@@ -147,6 +148,7 @@ class Run:
     def restore(self, method: Method, trunk: Trunk, tasks: list[Task]) -> list[Task]:
         """Give the method what it learned earlier, and return the tasks that are left."""
         self.method, self.trunk = method, trunk
+        spare_memory(method)
         if self.record:
             store.load_pool(self.folder, method, self.record)
         else:
