@@ -89,11 +89,12 @@ class Head(Classes):
         known = dict(zip(self.names, rows))
         return torch.stack([known.get(name, absent) for name in names])
 
-    def start(self, batches: Iterable[Batch]) -> None:
+    def start(self, batches: Iterable[Batch], hooks: Hooks | None = None) -> None:
+        """Become the best probe on the frozen model, or on the model under these hooks."""
         summaries, targets, images = [], [], []
         for batch in batches:
             with torch.no_grad():
-                summaries.append(self.summary(batch.features, Hooks()))
+                summaries.append(self.summary(batch.features, hooks or Hooks()))
             targets += batch.targets(self.names)
             images += [view.sample.name for view in batch.views]
         x = torch.cat(summaries)

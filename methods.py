@@ -16,14 +16,15 @@ from continual import Groups, Pool
 from data import Batch, Prediction, Task, View
 from dpa import DecoupledPromptAttention, PromptAttention
 from glip_mini import Detector
-from ipg import CCPKI, choose_instances, instance_features
+from ipg import CCPKI, choose_instances, contrasted, instance_features
 from options import Options
-from recursion import Gate, Recursion, Trace, rate_loss, with_lora
+from recursion import Gate, Recursion, Trace, gated_mean, rate_loss, with_lora
 from transformer import Attention, Backbone, Block, Hooks
 from trunk import Trunk
 
 SITES = {"v": ["v"], "t": ["t"], "f": ["t2v", "v2t"]}  # --sites -> the attentions it means
 PROJECTION_LR = 3e-3  # for CCPKI's W_k and W_v, whose entries are far smaller than a prompt's
+GATE_LR = 0.02  # the gate starts at random, while LoRA only nudges what is pretrained
 RATE_WEIGHT = 10  # a share that is 0.1 off then costs 0.1, enough to be felt beside the task's loss
 
 # What --scale, --context and --gate name. baselines/ablations.py adds the papers' other variants.
@@ -89,8 +90,8 @@ class IDPA(Pool):
 
     def new_ccpki(self) -> Any:
         wanted = places(self.model, self.options) if self.options.ipg else {}
-        length = self.options.prompt_length
-        return nn.ModuleDict({place: CCPKI(length, width) for place, (width, _) in wanted.items()})
+        l, rank = self.options.prompt_length, self.options.projection_rank
+        return nn.ModuleDict({place: CCPKI(l, D, rank) for place, (D, _) in wanted.items()})
 
     def new_expert(self, task: Task) -> nn.Module:
         return PromptExpert(self.model, self.options)
@@ -107,10 +108,10 @@ class IDPA(Pool):
 
     @torch.no_grad()
     def collect(
-        self, views: list[View], trunk: Trunk, gamma: float | None = None
+        self, views: list[View], trunk: Trunk, options: Options | None = None
     ) -> dict[str, Tensor]:
         """Eq. 6-7: the instances, pooled from each prompted attention's own input."""
-        expert, labels, gamma = self.experts[-1], [], gamma or self.options.gamma
+        expert, labels, options = self.experts[-1], [], options or self.options
         pooled: dict[str, list[Tensor]] = {place: [] for place in expert.prompts}
         expert.seen = {}
         for batch in trunk.batches(views):
@@ -120,9 +121,10 @@ class IDPA(Pool):
             boxes = [target.boxes for target in targets]
             for place, tokens in expert.seen.items():
                 if not place.startswith("t_"):
-                    pooled[place].append(instance_features(tokens[:, 1:], boxes, gamma))
+                    patches = contrasted(tokens[:, 1:]) if options.contrast else tokens[:, 1:]
+                    pooled[place].append(instance_features(patches, boxes, options.gamma))
         seen, expert.seen = expert.seen, None
-        chosen = choose_instances(torch.cat(labels), self.options.instances)
+        chosen = choose_instances(torch.cat(labels), options.instances)
         return {  # text has no regions, so there the names' own tokens stand in
             place: torch.cat(found)[chosen] if found else seen[place].flatten(0, 1)
             for place, found in pooled.items()
@@ -163,6 +165,7 @@ class RecursiveExpert(Hooks):
                 if layer >= len(top) - options.layers or layer == self.recurs_at
             }
         )
+        self.gated = options.pooling == "gate"
         self.trace: Trace | None = None  # of the last batch: a hook can return only tokens
 
     def block(self, layer: int, block: Block, x: Tensor) -> Tensor:
@@ -172,6 +175,9 @@ class RecursiveExpert(Hooks):
             patches, self.trace = self.recursion(adapted, x[:, 1:])
             x = torch.cat([x[:, :1], patches], 1)
         return x
+
+    def pool(self, patches: Tensor) -> Tensor:
+        return gated_mean(patches, self.trace) if self.gated and self.trace else patches.mean(1)
 
 
 class ToRe(Pool):
@@ -189,9 +195,20 @@ class ToRe(Pool):
         recursion = Recursion(D, options.max_depth, gate, options.iteration_embedding)
         return RecursiveExpert(self.model, options, recursion)
 
+    def begin(self, views: list[View], trunk: Trunk) -> Groups:
+        named = dict(self.experts[-1].named_parameters())
+        scores = [named.pop(name) for name in list(named) if ".gate.score." in name]
+        rate = GATE_LR if self.options.pooling == "gate" else self.options.lr
+        return [{"params": named.values()}, {"params": scores, "lr": rate}]
+
     def loss(self, batch: Batch, trunk: Trunk) -> Tensor:
         loss = super().loss(batch, trunk)
         return loss + RATE_WEIGHT * rate_loss(self.experts[-1].trace, self.options.rate)
+
+    def end(self, views: list[View], trunk: Trunk) -> None:
+        super().end(views, trunk)
+        if self.options.refit:  # the head was fitted to features that have since moved
+            self.head(-1).start(trunk.batches(views), self.experts[-1])
 
     def predict(self, batch: Batch, task: int, trunk: Trunk) -> list[Prediction]:
         predictions = super().predict(batch, task, trunk)

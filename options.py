@@ -37,6 +37,8 @@ class Options:
     gamma: float = 1.3  # γ, on each side of a box
     instances: int = 1000  # M, per class
     prompt_length: int = 10  # l
+    contrast: bool = False  # an instance is what sets it apart from its image (off)
+    projection_rank: int = 8  # of what W_k and W_v learn; 0 is full (0)
     context: str = "instances"  # what IPG reads
     scale: str = "channel"  # the form of DPA's λ
 
@@ -45,5 +47,7 @@ class Options:
     gate: str = "learned"
     iteration_embedding: bool = True  # e_k
     rate: float = 0.5  # the share of tokens meant to enter the loop
+    pooling: str = "mean"  # the head reads the patches' "mean", or weights them by the "gate"
+    refit: bool = False  # fit the head again when the expert is trained
     rank: int = 8  # LoRA's
     insert: int = 2  # the block that recurs, counted from the last

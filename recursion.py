@@ -5,15 +5,17 @@ every token. Here a gate picks tokens to go through one block again, up to K tim
 
     m_k = m_{k-1} · gate(h),   m_0 = 1                      (R1) a token that leaves stays out
     h  <- h + m_k · s ⊙ (Block(h + e_k) - h)                (R2) the others keep their state
+    z  = Σ softmax(the gate's first scores) h               (R3) the head reads what the gate chose
 
 The block is frozen and carries a LoRA, e_k tells it which step this is, and each domain has its
 own gate, LoRA and e_k.
 
 The paper states that much. The formulas are our reading of it, as are: the gate's form; the scale
 s, which starts at 0 because a pretrained block was never meant to run twice; the target rates
-that keep the gate from shutting; and that tokens which have left remain visible as keys.
+that keep the gate from shutting; that tokens which have left remain visible as keys; and R3,
+without which the gate does not find the lesions.
 
-Run `python recursion.py` to watch tokens leave the loop.
+Run `python recursion.py` to see where a trained gate spends the depth.
 """
 
 import copy
@@ -123,6 +125,15 @@ class Recursion(nn.Module):
         chosen = h.gather(1, rows)  # [B, most, D]
         new = block(chosen + e_k, lambda attn, x, _, mask: attn(x, h + e_k, mask))
         return h.scatter_add(1, rows, m.gather(1, index)[..., None] * self.s * (new - chosen))
+
+
+def gated_mean(h: Tensor, trace: Trace) -> Tensor:
+    """R3: tokens [B, L, D] -> [B, D], each weighted by the odds that the gate first gave it.
+
+    In a plain mean a lesion is one token in L, and the gate learns next to nothing from the label.
+    """
+    weights = trace.gate[:, 0].logit(1e-4).softmax(-1)  # [B, L]
+    return (weights[..., None] * h).sum(1)
 
 
 def rate_loss(trace: Trace, rate: float) -> Tensor:

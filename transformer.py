@@ -219,5 +219,5 @@ class Classes(nn.Module):
     def grow(self, names: list[str]) -> None:
         """Make room for these classes."""
 
-    def start(self, batches: Any) -> None:
+    def start(self, batches: Any, hooks: Hooks | None = None) -> None:
         """Set first values from a task's training batches."""

@@ -1,5 +1,7 @@
 """The variants that the papers' ablations try, entered in methods.py's tables at the end."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor, nn
 
@@ -43,7 +45,7 @@ def regions(options: Options, boxes: Tensor) -> Tensor:
 def context(options: Options, instances: dict[str, Tensor]) -> dict[str, Tensor]:
     """Fig. 5a: noise, or the next layer's instances, in place of a layer's own."""
     if options.context == "noise":
-        return {place: torch.randn_like(I) for place, I in instances.items()}
+        return {place: I.std() * torch.randn_like(I) for place, I in instances.items()}
     if options.context == "other-layer":
         sites = {place: place.split("_") for place in instances}
         return {
@@ -83,7 +85,8 @@ def _swapped(idpa: IDPA, views: list[View], trunk: Trunk) -> dict[str, Tensor]:
 
 
 def _whole_images(idpa: IDPA, views: list[View], trunk: Trunk) -> dict[str, Tensor]:
-    return idpa.collect(views, trunk, gamma=1e9)  # every box grows to its image's edges
+    """Every box grows to its image's edges, where no contrast is left."""
+    return idpa.collect(views, trunk, replace(idpa.options, gamma=1e9, contrast=False))
 
 
 SCALES.update({"scalar": ScalarScale, "gate": GatedScale, "constant": ConstantScale})

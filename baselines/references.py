@@ -3,10 +3,11 @@
 from torch import Tensor, nn
 
 from continual import Method, Pool
-from data import Task
+from data import Task, View
 from glip_mini import Detector
 from methods import IDPA, PromptExpert, RecursiveExpert
 from transformer import Attention
+from trunk import Trunk
 
 
 class ZeroShot(Method):
@@ -63,3 +64,8 @@ class LoRAOnly(Pool):
 
     def new_expert(self, task: Task) -> nn.Module:
         return RecursiveExpert(self.model, self.options, None)
+
+    def end(self, views: list[View], trunk: Trunk) -> None:
+        super().end(views, trunk)
+        if self.options.refit:
+            self.head(-1).start(trunk.batches(views), self.experts[-1])

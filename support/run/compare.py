@@ -29,8 +29,9 @@ from support.run.store import Record
 from trunk import Trunk
 
 _ROOT = Path(__file__).parents[2]
-_LESSON = "classifier continual data dpa glip_mini ipg losses methods metrics options recursion"
-_LESSON += " train transformer trunk"  # by name: once installed, they lie among other packages'
+# By name, since once installed they lie among other packages' files
+LESSON = ["classifier", "continual", "data", "dpa", "glip_mini", "ipg", "losses", "methods"]
+LESSON += ["metrics", "options", "recursion", "transformer", "trunk"]
 BRIEF = {
     "detection": ["FAP", "CAP", "FFP", "routing"],
     "classification": ["ACC", "F1", "Forgetting", "routing"],
@@ -53,11 +54,11 @@ def entry_options(entry: str) -> dict[str, Any]:
 
 
 def code_hash() -> str:
-    files = [_ROOT / f"{name}.py" for name in _LESSON.split()]
+    files = [_ROOT / f"{name}.py" for name in [*LESSON, "train"]]
     files += [
         path for top in ("baselines", "plus", "support") for path in (_ROOT / top).rglob("*.py")
     ]
-    return _hash(files)
+    return hash_of(files)
 
 
 def _own_code_hash(method: type[Method]) -> str:
@@ -69,10 +70,10 @@ def _own_code_hash(method: type[Method]) -> str:
         _ROOT / "plus",
     ):
         files |= {path for path in own.parent.glob("*.py") if path.stem in sys.modules}
-    return _hash(filter(None, files))
+    return hash_of(filter(None, files))
 
 
-def _hash(files: Iterable[Path]) -> str:
+def hash_of(files: Iterable[Path]) -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(files))).hexdigest()
 
 
