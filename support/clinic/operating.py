@@ -29,11 +29,11 @@ def from_shots(run: Run) -> dict[str, Point]:
     """For the task just learned; for all, if the method has just learned them at once."""
     method, N = run.method, len(run.method.tasks)
     due = range(N) if method.at_once and run.total == N else [N - 1]
-    return {method.tasks[i].name: _fit(method, i, run.trunk) for i in due}
+    return {method.tasks[i].name: fit(method, i, run.trunk) for i in due}
 
 
 @torch.no_grad()
-def _fit(method: Method, i: int, trunk: Trunk) -> Point:
+def fit(method: Method, i: int, trunk: Trunk) -> Point:
     task = method.tasks[i]
     point = {"fitted_on": "shots", "threshold": 0.5, "reach": _reach(method, i, trunk)}
     point |= overlap_rule(task.train) | {"shots": list(map(mark, task.train))}
