@@ -66,7 +66,10 @@ class PackedLinear(nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
         if self.weight not in _LAYOUTS:  # a method that tunes weights has put its own in
             return super().forward(x)
-        return _FrozenProduct.apply(x.to(self.weight.dtype).contiguous(), self.weight, self.bias)
+        x = x.to(self.weight.dtype).contiguous()
+        if not x.requires_grad:
+            return _product(x, self.weight, self.bias, False)
+        return _FrozenProduct.apply(x, self.weight, self.bias)
 
 
 def pack(layer: nn.Linear, kernel: Kernel = product_with) -> None:

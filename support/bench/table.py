@@ -123,21 +123,29 @@ def _attention(work: Workloads, rounds: int) -> Rows:
         yield [f"... its {memory}", f"{dpa:.1f} MiB", f"{pa:.1f} MiB", f"{dpa / pa - 1:+.0%}"]
 
 
+class _Masked(Recursion):
+    gathered_step = Recursion.masked_step
+
+
 @torch.no_grad()
 def _recursion(work: Workloads, rounds: int) -> Rows:
     for p in work.models:
         model, L = work.classifier(p), work.sizes.tokens
         block = with_lora(model.top[0], work.options().rank).to(work.device)
-        recursion = Recursion(model.width, 1, Gate(model.width, 1)).to(work.device)
-        h = torch.randn(work.batch, L, model.width).to(work.device)
+        D, K = model.width, work.options().max_depth
+        gathered = Recursion(D, K, Gate(D, K)).to(work.device).eval()
+        masked = _Masked(D, K, gathered.gate).to(work.device).eval()
+        h = torch.randn(work.batch, L, D).to(work.device)
         m = (torch.rand(work.batch, L).argsort() < L // 2).to(h)
-        steps = (recursion.gathered_step, recursion.masked_step)
-        jobs = {step: partial(step, block, h, recursion.e[0], m) for step in steps}
-        with model.autocast():
-            seconds = [t / work.batch for t in race(jobs, work.device, 5 * rounds).values()]
-        yield _faster(
-            f"ToRe's step in {p}, half the tokens active: gathered against masked", *seconds
-        )
+        step, e = f"ToRe's step in {p}, half the tokens active", gathered.e[0]
+        measures = {
+            step: [partial(r.gathered_step, block, h, e, m) for r in (gathered, masked)],
+            f"... all its {K} steps": [partial(r, block, h) for r in (gathered, masked)],
+        }
+        for measure, jobs in measures.items():
+            with model.autocast():
+                seconds = race(dict(enumerate(jobs)), work.device, 5 * rounds).values()
+            yield _faster(f"{measure}: gathered against masked", *(t / work.batch for t in seconds))
 
 
 PARTS = {"inference": _inference, "throughput": _throughput, "trunk": _trunk}
