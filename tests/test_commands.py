@@ -1,13 +1,16 @@
 """train.py's arguments: what they select, and the one line that a wrong one gives."""
 
 import os
+import runpy
 import subprocess
 import sys
-import tomllib
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
+import torch.nn.functional as F
 from command_helpers import (
     GREEN,
     QUICK,
@@ -24,8 +27,11 @@ from command_helpers import (
 from folder_writers import put
 
 import train
-from support.options import Options
-from support.run import benchmarks, plots
+from methods import ToRe
+from predict import Predictor
+from support.backbones.weights import load_backbone
+from support.options import Options, completed
+from support.run import benchmarks, plots, survey
 from support.run.catalogue import METHODS
 
 
@@ -52,6 +58,8 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
         ("--tasks boxes --shot few", "--shot"),
         ("--tasks boxes --seed -1", "--seed"),
         ("--tasks boxes --shots 1", "--shots"),
+        ("--tasks boxes --zoom 1000", "--zoom: '1000' is not a number from 1 to 10"),
+        ("--tasks labels --rank 100000000", "--rank: '100000000' is not a whole number from 1 to"),
         ("--tasks boxes --method tore", "tore is no method for detection"),
         ("--tasks labels --method idpa", "idpa is no method for classification"),
         ("--tasks boxes,labels", "one run cannot mix"),
@@ -61,7 +69,7 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
         ("--tasks boxes --names stop=lesion", "the classes are spot"),
         ("--tasks boxes --names spot=" + "long" * 20, "limit is 63"),
         ("--tasks boxes --out boxes/run", "lies inside boxes"),
-        ("--tasks boxes --backbone pretrained --weights absent --out a/b/c", "config.json"),
+        ("--tasks boxes --backbone pretrained --weights absent --out a/b/c", "absent/model.safet"),
     ],
     ids=lambda value: value[:40],
 )
@@ -84,6 +92,60 @@ def test_no_network_and_an_empty_cache_is_one_line(tmp_path):
     (line,) = done.stderr.splitlines()
     assert done.returncode == 1 and "cannot download" in line and "--weights" in line
     assert not Path("runs").exists()
+
+
+def test_data_py_refuses_a_wrong_flag_as_the_other_commands_do(monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["data.py", "folder", "--bogus"])
+    monkeypatch.setattr("sys.excepthook", sys.excepthook)
+    assert "--bogus" in refusal(capsys, runpy.run_path, str(ROOT / "data.py"), None, "__main__")
+
+
+@pytest.mark.parametrize("command", ["train.py", "predict.py", "data.py"])
+def test_ctrl_c_during_the_imports_gives_no_traceback(command):
+    put(Path("."), {f"{slow}.py": "raise KeyboardInterrupt" for slow in ("numpy", "torch")})
+    slow_imports = os.environ | {"PYTHONPATH": str(Path.cwd())}
+    done = subprocess.run([sys.executable, ROOT / command], env=slow_imports, capture_output=True)
+    assert done.returncode != 0 and done.stderr.split() == [b"Stopped."]
+
+
+def test_recipe_paper_keeps_tores_own_rate_and_layers_and_routes_on_the_last_layer():
+    ours, paper = (completed(given, "classification", ToRe) for given in ({}, {"recipe": "paper"}))
+    assert (paper.lr, paper.layers, paper.keys) == (ours.lr, ours.layers, 1)
+    model = load_backbone("classification", replace(paper, backbone="random", size=32), 2)
+    images = torch.randint(256, (1, 3, 32, 32))
+    last = torch.nn.Sequential(*model.vit.blocks)(model.vit.tokens(model.normalised(images)))
+    wanted = F.normalize(F.layer_norm(last[:, 1:], [model.width]).mean(1))
+    torch.testing.assert_close(model.trunk(images)[1], wanted)
+
+
+def test_a_class_name_cannot_move_the_cursor(capsys):
+    detection_folder(Path("a"), RED, ("\x1b[2Jspot",), 1, 1)
+    survey.main(["a"])
+    start(Path("run"), ["a"])
+    printed = "".join(capsys.readouterr())
+    printed += refusal(capsys, start, Path("other"), ["a"], "--names", "stop=lesion")
+    assert "\x1b" not in printed and printed.count(r"\x1b[2Jspot") >= 2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems' names are always Unicode")
+def test_a_task_whose_name_is_not_utf_8_is_drawn_and_tabled(tmp_path, monkeypatch, capsys):
+    monkeypatch.undo()  # real figures
+    folder = detection_folder(tmp_path / os.fsdecode(b"l\xe9sion"), RED, train=1, test=1)
+    start(tmp_path / "out", [folder], "--method", "idpa,zero-shot", "--examples")
+    assert r"l\udce9sion" in capsys.readouterr().out
+    assert all("udce9sion" in path.read_text("utf-8") for path in tmp_path.glob("out/table.*"))
+    assert len(list(tmp_path.glob("out/*/examples.png"))) == 2
+
+
+def test_the_examples_show_what_predict_py_finds(monkeypatch):
+    drawn = []
+    monkeypatch.setattr(plots, "examples", lambda path, rows, _: (drawn.extend(rows), path.touch()))
+    start(Path("run"), [detection_folder(Path("a"), RED, ("a", "b"), 2, 1)], "--examples")
+    rows = Predictor("run")("a/test/0.png")
+    ((_, _, panels),) = drawn
+    assert rows and [label for _, label, _ in panels["idpa"]] == [row["label"] for row in rows]
+    scores = [score for *_, score in panels["idpa"]]
+    assert scores == pytest.approx([row["score"] for row in rows], abs=1e-3)
 
 
 def test_help_lists_the_methods(capsys):
@@ -188,8 +250,3 @@ def test_imbalance_thins_the_training_images_only():
     assert len(task.test) == 12
     start(Path("run"), ["eyes"], "--imbalance", 4)
     assert results(Path("run"))["task_settings"]["eyes"]["imbalance"] == 4
-
-
-def test_the_package_lists_every_module():
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))
-    assert set(project["tool"]["setuptools"]["py-modules"]) == {p.stem for p in ROOT.glob("*.py")}

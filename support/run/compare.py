@@ -192,8 +192,8 @@ def _save(folder: Path, results: dict[str, list[Record]]) -> str:
     report.draw(plots.curves, folder / "curves.png", curves, main, note)
     text = io.StringIO()
     csv.writer(text).writerows(sheet)
-    store.write(folder / "table.csv", text.getvalue().encode())
-    store.write(folder / "table.md", f"{report.markdown(shown)}{notes}\n".encode())
+    for name, table in (("csv", text.getvalue()), ("md", f"{report.markdown(shown)}{notes}\n")):
+        store.write(folder / f"table.{name}", table.encode(errors="backslashreplace"))
     if len(results) <= PANELS:
         matrices = {entry: each[0]["matrix"] for entry, each in results.items()}
         seed = f"{note}, seed {first['settings']['seed']}"

@@ -16,7 +16,7 @@ from data import Prediction, Sample, Task, View
 from support.command import printable
 from support.files import staged
 from support.options import Options
-from support.run import plots, scoring, store
+from support.run import findings, plots, scoring, store
 from support.run.benchmarks import PAPER_NAMES
 from support.run.store import Record
 from transformer import Hooks
@@ -165,7 +165,7 @@ def figures(folder: Path, results: Record, method: Method, trunk: Trunk) -> None
         f1 = [results["scores"].get(task, {}).get("F1") for task in tasks]
         draw(plots.bars, folder / "f1.png", {name: f1}, tasks, "macro-F1", note)
     if results["settings"]["examples"] or note == "phantom data":
-        _examples(folder, name, method, trunk, note)
+        _examples(folder, results, method, trunk)
     draw(plots.matrix, folder / "matrix.png", matrix, tasks, score, note)
 
 
@@ -190,9 +190,10 @@ def depth_maps(prediction: Prediction) -> tuple[np.ndarray, np.ndarray]:
 
 
 @torch.no_grad()
-def _examples(folder: Path, name: str, method: Method, trunk: Trunk, note: str) -> None:
+def _examples(folder: Path, results: Record, method: Method, trunk: Trunk) -> None:
     """Each task's first labelled test image: iDPA's Fig. 7, or ToRe's Fig. 8."""
-    model, boxes, depths = trunk.model, [], []
+    model, name, note = trunk.model, results["settings"]["method"], source(results)
+    boxes, depths = [], []
     for i, task in enumerate(method.tasks[:EXAMPLES]):
         for sample in [s for s in task.test if len(s.boxes)][:1] or task.test[:1]:
             (ours,) = answer(method, [sample], trunk, i if method.told_task else None)
@@ -204,7 +205,9 @@ def _examples(folder: Path, name: str, method: Method, trunk: Trunk, note: str) 
                 (before,) = model.decode(frozen, task.names, False)
                 labels = [task.classes[c] for c in sample.labels]
                 truth = [(box, label, None) for box, label in zip(sample.boxes.tolist(), labels)]
-                found = _marks(scoring.shown(ours.prediction), sample, [*method.tasks, task])
+                point = results["operating_points"].get(method.tasks[ours.task].name)
+                shown = findings.shown(ours.prediction, point)  # as predict.py would
+                found = _marks(shown, sample, [*method.tasks, task])
                 # Zero-shot scores are low, so its best few are shown whatever they are.
                 untrained = _marks(before, sample, [task])[: len(truth)]
                 panels = {"truth": truth, "zero-shot": untrained, name: found}
