@@ -1,15 +1,16 @@
 """The lab's checks pass its solutions, and fail its blanks and the likely mistakes."""
 
 import json
+import sys
 from pathlib import Path
 from types import ModuleType
 
 import pytest
+from command_helpers import blank_figures
 
 import train
 from docs.lab import check, solutions
 from support.backbones.tiny import VISION
-from support.run.catalogue import METHODS
 
 MISTAKES = [
     (1, "sum(lost) / (N - 1)", "sum(lost) / N"),
@@ -46,9 +47,10 @@ def test_a_mistake_is_caught(exercise, right, wrong, monkeypatch):
         check.main([str(exercise)])
 
 
-def test_one_line_in_the_catalogue_makes_the_new_method_run(tmp_path, monkeypatch):
-    monkeypatch.setitem(METHODS, "film", solutions.FiLM)
+def test_the_file_of_answers_is_a_method(tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.path", [*sys.path])
+    blank_figures(monkeypatch)
     small = "--tasks polyp,brain_tumor --shot 1 --backbone random --epochs 0.5 --max-test 2"
-    train.main([*small.split(), "--method", "film", "--out", str(tmp_path)])
+    train.main([*small.split(), "--method", solutions.__file__, "--out", str(tmp_path)])
     results = json.loads((tmp_path / "results.json").read_bytes())
     assert results["trainable_parameters"] == 2 * VISION.width and len(results["matrix"]) == 2
