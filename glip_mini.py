@@ -107,9 +107,12 @@ class Detector(Backbone):
             embedding, box_features = self.to_class(patches), self.box_mlp(patches)
         cosine = unit(embedding.float()) @ unit(f_t).mT  # [B, L, C], Eq. 3's f_v' · f_t'ᵀ
         p_cls = (cosine + self.shift(patches)) * (F.elu(self.scale(patches)) + 1)
-        prior = box_prior(math.isqrt(patches.shape[1]), patches.device)
-        centre, size = (self.to_box(box_features.float()) + prior).sigmoid().chunk(2, -1)
+        centre, size = self.locate(self.to_box(box_features.float())).chunk(2, -1)
         return Output(p_cls, torch.cat([centre - size / 2, centre + size / 2], -1))
+
+    def locate(self, offsets: Tensor) -> Tensor:
+        """Each patch's offsets from its own box, [B, L, 4] -> (cx, cy, w, h) in 0..1."""
+        return (offsets + box_prior(math.isqrt(offsets.shape[1]), offsets.device)).sigmoid()
 
     def fuse(self, f_v: Tensor, f_t: Tensor, hooks: Hooks) -> tuple[Tensor, Tensor]:
         """Φf, Eq. 2."""

@@ -213,6 +213,8 @@ class _Flags:
     pooling: str = _option(_LESSON.pooling, "how the head weights the patches",
                            choices=["gate", "mean"])
     refit: bool = _on_off(_LESSON.refit, "fit the head again when the expert is trained")
+    corner: bool = _on_off(False, "give a small image the pretrained positions of a large one's "
+                           "corner, in place of resampled ones (default: on for idpa+)")
 
 
 class Options(_Flags, lesson.Options):
@@ -236,7 +238,7 @@ GROUPS = {  # of --help
     "training": "recipe lr epochs batch views_per_image min_views max_views zoom rows",
     "iDPA": "ipg dpa transfer sites gamma instances prompt_length context scale contrast "
             "projection_rank",
-    "idpa+": "example_queries collage lora tiles voting outlines",
+    "idpa+": "corner example_queries collage lora tiles voting outlines",
     "ToRe": "max_depth gate iteration_embedding rate rank insert pooling refit",
 }
 # fmt: on

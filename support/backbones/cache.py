@@ -111,5 +111,6 @@ def _pieces(views: Sequence[View], size: int) -> list[Sequence[View]]:
 def load_trunk(kind: Kind, options: Options, top: int) -> Trunk:
     model = load_backbone(kind, options, top)
     loaded, layers = Trunk(model, options.cache_mb), (model.cut, model.key_depth)
+    layers += ("corner",) * options.corner  # type: ignore[assignment]
     loaded.source = shelved(trunk.Trunk(model).compute, model, layers, options)
     return loaded

@@ -9,7 +9,9 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from data import InputError, Kind
+from glip_mini import Detector
 from support.backbones import checkpoints, tiny
+from support.backbones.corner import in_corner
 from support.backbones.hub import download
 from support.backbones.precision import choose_device, choose_precision, freeze
 from support.options import Options
@@ -37,7 +39,10 @@ def load_backbone(kind: Kind, options: Options, top: int) -> Backbone:
     if options.routing_height is not None:
         model.key_depth = max(1, int(options.routing_height * depth))
     asked = options.precision if options.backbone == "pretrained" else "fp32"
-    return freeze(model, device, choose_precision(asked, device, options.quantize))
+    freeze(model, device, choose_precision(asked, device, options.quantize))
+    if options.corner and isinstance(model, Detector):
+        in_corner(model)
+    return model
 
 
 def _from_folder(kind: Kind, folder: Path, top: int) -> Backbone:

@@ -90,6 +90,7 @@ def compare(given: dict[str, Any], entries: list[str], seeds: list[int], learn: 
 
     def shared_trunk(kind: Kind, options: Options, top: int) -> Trunk:
         key = (top, options.backbone, options.precision, options.size, options.routing_height)
+        key += (options.corner, options.quantize)  # type: ignore[assignment]
         if key not in trunks:
             trunks.clear()  # one backbone and one cache at a time
             trunks[key] = load_trunk(kind, options, top)
