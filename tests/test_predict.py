@@ -6,6 +6,7 @@ import shutil
 
 import nibabel
 import numpy as np
+import pydicom
 import pytest
 import torch
 from command_helpers import (
@@ -382,6 +383,25 @@ def test_volumes_are_read_in_each_tasks_window_and_plane(to, tmp_path, monkeypat
             for j0, k0, i0, j1, k1, i1 in (r["voxels"] for r in turned)
         ]
         assert sorted(np.round(back, 2).tolist()) == sorted(row["voxels"] for row in rows)
+
+
+def test_frames_are_answered_as_pictures_and_no_patient_tag_is_written(home, to, tmp_path):
+    pictures = [home / "cells/test/0.png", home / "=$y^$/test/1.png"]
+    cine = pydicom.Dataset()
+    cine.SOPClassUID, cine.PatientID = pydicom.uid.UltrasoundMultiFrameImageStorage, "SECRET"
+    cine.set_pixel_data(np.stack([Image.open(each) for each in pictures]), "RGB", 8)
+    (tmp_path / "in").mkdir()
+    cine.save_as(tmp_path / "in/IM1", enforce_file_format=True)
+    out = tmp_path / "out"
+    more = ["--summary", out / "all.csv", "--csv", out / "rows.csv", "--export", out / "export"]
+    rows = predicted(home / "run", to, tmp_path / "in", "--threshold", 0, *more)
+    for n, picture in enumerate(pictures):
+        alone = predicted(home / "run", to, picture, "--threshold", 0)
+        frame = [row for row in rows if row["slice"] == n]
+        assert [(r["task"], r["box"]) for r in frame] == [(r["task"], r["box"]) for r in alone]
+        assert all(r["voxels"] == [*r["box"][:2], n, *r["box"][2:], n + 1] for r in frame)
+    assert [int(row["count"]) for row in table(out / "all.csv")] == [len(rows)]
+    assert not any(b"SECRET" in data for data in files(out).values() if data)
 
 
 def test_names_stay_text_in_json_csv_and_pictures(home, to, tmp_path, monkeypatch):

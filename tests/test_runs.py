@@ -312,6 +312,19 @@ def test_a_second_task_on_the_same_images_is_warned_of(abc, run, tmp_path, capsy
     assert "warning: twin looks like b and" in capsys.readouterr().err
 
 
+def test_close_keys_are_no_warning_while_every_test_image_is_routed_rightly(
+    abc, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setattr(continual.Method, "radius", lambda _: 2.0)  # all keys count as close
+    old = shutil.copytree(abc[0], tmp_path / "a")
+    start(tmp_path / "run", [old, abc[1]])
+    assert results(tmp_path / "run")["routing_accuracy"] == 100
+    assert "looks like" not in capsys.readouterr().err
+    shutil.rmtree(old)
+    resume(tmp_path / "run", abc[2:])
+    assert "warning: c looks like a and may take" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("kind", ["detection", "classification"])
 def test_nothing_of_an_image_is_left_behind(kind, tmp_path, monkeypatch):
     """What is stored does not grow with the images, so it holds nothing per image."""
