@@ -218,7 +218,7 @@ BAD = {
     "a.xml: .*DOCTYPE": {"a.xml": '<!DOCTYPE a [<!ENTITY b "c">]><annotation>&b;</annotation>'},
     "a.xml: nested": {"a.xml": "<a>" * 200 + "</a>" * 200},
     "a.txt, line 2: .*fractions": {"a.txt": "\n0 20 15 4 4"},
-    "a.txt, line 1: expected 'class": {"a.txt": "0 .5 .5 .2 .2 .9"},
+    "a.txt, line 1: expected 'class": {"a.txt": "0 .5 .5 .2 .2 45"},
     "class 1 is not among": YOLO | {"data.yaml": "names: [polyp]"},
     "'names' must be a list": YOLO | {"data.yaml": "names: [[a], b]"},
     "data.yaml: not valid YAML": YOLO | {"data.yaml": "names: [a"},

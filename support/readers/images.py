@@ -52,6 +52,12 @@ class Scan:
     slices: Sequence[int | None] = (None,)  # as numbered in the file, from 0; None for one image
     group = ""  # a hash that the images of one patient or one volume share
     turned = False  # by EXIF
+    channels = 1  # along a volume's fourth axis; only the first is read
+
+    @property
+    def stacked(self) -> bool:
+        """Whether its images go by number."""
+        return self.slices[0] is not None
 
     def sample(self, number: int | None = None, window: str | None = None) -> Sample:
         """An image with no labels. Windows that give the same pixels give the same digest."""
@@ -318,9 +324,3 @@ def _deep_colour(path: Path) -> Image.Image | None:
     pixels <<= 8
     pixels |= low
     return stretch(pixels, *value_range(pixels))
-
-
-def find_images(path: Path) -> Iterator[Path]:  # until predict.py takes it from scans.py
-    from support.readers import scans
-
-    return scans.find_images(path)

@@ -1,4 +1,4 @@
-"""What every reader starts from and ends with: a folder's files, and one Entry per image.
+"""What every reader starts from and ends with: a Listing of files, and a Reading of them.
 
 Annotations name images loosely: by a path on another computer, with backslashes, in another case,
 without the extension. A Listing matches the longest end of such a name to a file in the folder,
@@ -13,14 +13,14 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from data import InputError
-from support.readers.images import walk
-from support.readers.scans import is_image
+from data import InputError, Kind
+from support.readers.images import Scan, walk
+from support.readers.scans import is_image, open_scan, stem
 
 MAX_ANNOTATION_BYTES = 500_000_000
-MAX_NESTING = 100
-MAX_CLASSES = 2_000
+TABLES = (".csv", ".tsv")
 
 Box = tuple[float, float, float, float]  # (x0, y0, x1, y1) in pixels
 
@@ -34,6 +34,23 @@ _SPLITS = {
     "testing": "test",
     "trainval": "trainval",  # trains, unless something else puts the image in train or val
 }
+_THINGS = "data|dataset|sets?|images?|imgs?|labels?|masks?|annotations?|split|list|files|ids"
+_JOINED = re.compile(f"(?:{_THINGS})?({'|'.join(_SPLITS)})(?:{_THINGS})?")  # traindata, not testis
+_DECATHLON = {"imagestr": "train", "labelstr": "train", "imagests": "test", "labelsts": "test"}
+_MODELS_WORDS = {"pred", "preds", "predict", "predicted", "prediction", "predictions", "inference"}
+_MODELS_WORDS |= {"submission", "overlay", "overlays"}
+
+
+@dataclass(frozen=True)
+class Hints:
+    """What the user has said about the folder."""
+
+    names: dict[str, str] = field(default_factory=dict)
+    image_column: str | None = None
+    label_column: str | None = None
+    format: str | None = None
+    plane: str = "axial"
+    window: str | None = None
 
 
 @dataclass
@@ -47,14 +64,36 @@ class Entry:
     boxes: list[Box] = field(default_factory=list)
     crowd: list[bool] = field(default_factory=list)  # may be left empty
     size: tuple[float, float] | None = None  # (width, height), if the annotation states it
+    slice: int | None = None  # of a volume, or a frame
+
+    def add(self, label: str, box: Box) -> None:
+        self.labels.append(label)
+        self.boxes.append(box)
+
+
+@dataclass
+class Reading:
+    """What one form makes of a folder. The images that it names may be absent."""
+
+    format: str
+    kind: Kind
+    entries: list[Entry]
+    files: set[Path] = field(default_factory=set)  # all that it accounts for
+    notes: list[str] = field(default_factory=list)  # how it read them, for data.py to print
+    lists: dict[Path, str] = field(default_factory=dict)  # files that it says hold a split
+
+    def __post_init__(self) -> None:
+        self.files = self.files | {entry.source for entry in self.entries}
 
 
 class Listing:
     """The files under a folder. Readers add what they have to say to `warnings`."""
 
-    def __init__(self, root: Path) -> None:
-        self.root = root
+    def __init__(self, root: Path, hints: Hints) -> None:
+        self.root, self.hints = root, hints
         self.warnings: list[str] = []
+        self.parsed: dict[Path, Any] = {}  # a document, or the InputError that it gave
+        self._scans: dict[Path, Scan] = {}
         images: list[Path] = []
         self.others: list[Path] = []
         for path in walk(root):
@@ -68,10 +107,15 @@ class Listing:
         for path in self.images:
             *folders, name = map(fold, self.parts(path))
             self._folders.update(folders)
-            for start in range(len(folders) + 1):
-                self._by_ending[*folders[start:], name].append(path)
-                self._by_ending[*folders[start:], fold(path.stem)].append(path)
+            for spelling in {name, fold(stem(path)), case_name(path)}:
+                for start in range(len(folders) + 1):
+                    self._by_ending[*folders[start:], spelling].append(path)
         self._image_splits = {self.split(path.parent) for path in self.images}
+
+    def scan(self, path: Path) -> Scan:
+        if path not in self._scans:
+            self._scans[path] = open_scan(path.absolute(), self.hints.plane)
+        return self._scans[path]
 
     def parts(self, path: Path) -> tuple[str, ...]:
         return path.parts[len(self.root.parts) :]
@@ -86,9 +130,13 @@ class Listing:
         """The split that the last telling part of the path names."""
         return next(filter(None, map(split_in, reversed(self.parts(path)))), None)
 
-    def default_class(self, names: dict[str, str]) -> str:
+    def default_class(self) -> str:
         """The class of boxes that have none: a bare --names, or else the folder's name."""
-        return names.get("", Path(os.path.abspath(self.root)).name)
+        return self.hints.names.get("", Path(os.path.abspath(self.root)).name)
+
+    def by_people(self, paths: list[Path]) -> list[Path]:
+        """The paths less those named as a model's output, unless that leaves none."""
+        return [p for p in paths if not _MODELS_WORDS & set(words(self.name(p)))] or paths
 
     def warn(self, what: str, cases: Sequence[Path | str]) -> None:
         """One warning for all the cases, with their count and the first few."""
@@ -123,7 +171,7 @@ class Listing:
                 path == source.parent.joinpath(*parts),
                 self.split(path.parent) == split,
                 len(os.path.commonprefix([path.parent.parts, source.parent.parts])),
-                parts[-1] in (path.name, path.stem),
+                parts[-1] in (path.name, stem(path)),
             )
 
         best, second = sorted(found, key=fit, reverse=True)[:2]
@@ -141,6 +189,12 @@ def fold(text: str) -> str:
     return unicodedata.normalize("NFKC", text).casefold()
 
 
+def case_name(path: Path) -> str:
+    """The stem, without the _0000 by which nnU-Net marks a case's first channel."""
+    name = fold(stem(path))
+    return name.removesuffix("_0000") if fold(path.parent.name).startswith("images") else name
+
+
 def words(text: str) -> list[str]:
     """'instances_train2017' -> instances, train; 'TestSet' -> test, set."""
     return re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", " ", text).lower())
@@ -152,8 +206,11 @@ def split_named(text: str) -> str | None:
 
 
 def split_in(text: str) -> str | None:
-    """The same for a longer name such as 'train2017' or 'a. Training Set'."""
+    """The same for a longer name such as 'train2017', 'valdata' or 'a. Training Set'."""
+    if text.lower() in _DECATHLON:
+        return _DECATHLON[text.lower()]
     found = {_SPLITS[word] for word in words(text) if word in _SPLITS}
+    found = found or {_SPLITS[match[1]] for match in map(_JOINED.fullmatch, words(text)) if match}
     if found == {"train", "val"}:
         return "trainval"
     return found.pop() if len(found) == 1 else split_named(text)
@@ -172,7 +229,17 @@ def read_text(path: Path, limit: int = MAX_ANNOTATION_BYTES) -> str:
     try:
         return read_bytes(path, limit).decode("utf-8-sig")
     except UnicodeDecodeError:
-        raise InputError(f"{path}: not UTF-8 text; save it with the UTF-8 encoding") from None
+        how = 'as "CSV UTF-8"' if path.suffix.lower() in TABLES else "with the UTF-8 encoding"
+        raise InputError(f"{path}: not UTF-8 text; save it {how}") from None
+
+
+def glance(path: Path, count: int = 200_000) -> str:
+    """The start of any file, to judge what it is meant to be. This never fails."""
+    try:
+        with path.open("rb") as file:
+            return file.read(count).replace(b"\0", b"").decode("utf-8-sig", "replace")
+    except OSError:
+        return ""
 
 
 def number(value: object, where: str) -> float:

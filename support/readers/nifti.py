@@ -4,7 +4,6 @@ nibabel turns the axes. A slice keeps the number that it has in the file, counte
 levels run from the volume's lowest value to its highest, unless the task has a window.
 """
 
-from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -24,7 +23,6 @@ from support.readers.images import (
 SUFFIXES = (".nii", ".nii.gz")
 # Where the axes [slice, down, right] point: Superior, Inferior, Posterior, the patient's Left.
 PLANES = {"axial": "SPL", "coronal": "PIL", "sagittal": "LIP"}
-_SMALL_SLICE = 2**19  # pixels
 
 
 class Volume(Scan):
@@ -37,7 +35,7 @@ class Volume(Scan):
             self._shape, stored = (*image.shape, 1, 1)[:3], image.dataobj
             if stored.dtype.kind not in "uif":
                 raise InputError(f"{path}: colour and complex volumes are not read")
-            self.channels = int(np.prod(image.shape[3:]))  # only the first is read
+            self.channels = int(np.prod(image.shape[3:]))
             self._layout = self._shape, stored.dtype, stored.offset
             self._slope, self._intercept = float(stored.slope), float(stored.inter)
             own = turning.io_orientation(image.affine)
@@ -93,11 +91,5 @@ class Volume(Scan):
             return nibabel.orientations.apply_orientation(stored, self.turn), limits
 
     def _render(self, number: int | None, window: str | None) -> Image.Image:
-        small = self.size[0] * self.size[1] <= _SMALL_SLICE
-        return (_slice if small else _slice.__wrapped__)(self, number, window)
-
-
-@lru_cache(maxsize=128)  # the shots are seen in turn, and each would unpack its volume again
-def _slice(volume: Volume, number: int, window: str | None) -> Image.Image:
-    limits = parse_window(window) or volume.contents()[1]
-    return stretch(volume.values(volume.place(number)), *limits)
+        assert number is not None
+        return stretch(self.values(self.place(number)), *parse_window(window) or self.contents()[1])

@@ -36,6 +36,12 @@ def is_image(path: Path) -> bool:
     return name.endswith(SUFFIXES)
 
 
+def stem(path: Path) -> str:
+    """An image's name without its suffix, which may be .nii.gz, or none as in 1.2.840.5."""
+    name = path.name
+    return next((name[: -len(end)] for end in SUFFIXES if name.lower().endswith(end)), name)
+
+
 def find_images(path: Path) -> Iterator[Path]:
     """A file itself, or the images under a folder, in sorted order."""
     if path.is_dir():

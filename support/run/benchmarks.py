@@ -12,7 +12,8 @@ from data import Dataset, InputError, Sample, Task, long_tail, seed_of
 from support.options import Options, in_scope
 from support.phantoms import phantom
 from support.readers.folders import check_images, parse_names, read_folder
-from support.readers.splits import train_and_test
+from support.readers.splits import set_aside, train_and_test
+from support.readers.spool import spooled
 from support.run import typical
 
 PAPER_NAMES = {  # in the order of the paper's tables
@@ -144,9 +145,8 @@ def load_task(place: Place, options: Options) -> tuple[Task, list[str]]:
     unused = options.eval_split == "unused"
     split = None if unused else options.eval_split
     train, test = train_and_test(dataset, seed=seed, eval_split=split, group_by=options.group_by)
-    if unused:  # the same third whatever the seed, so that settings meet the same images
-        test = _some(train, len(train) // 3)
-        train = sorted(set(train) - set(test), key=lambda sample: sample.name)
+    if unused:
+        train, test = set_aside(train, options.group_by)
     if options.imbalance:
         if dataset.kind != "classification":
             raise InputError(f"{place.name}: --imbalance is for classification tasks")
@@ -156,6 +156,7 @@ def load_task(place: Place, options: Options) -> tuple[Task, list[str]]:
     if not any(not all(sample.crowd or [False]) and sample.labels for sample in train):
         raise InputError(f"{place.folder}: no training image has a label")
     if place.folder:
+        train, test = spooled(train), spooled(test)
         check_images(train + test)
 
     words = parse_names(list(options.names))

@@ -2,23 +2,20 @@
 
 import argparse
 import json
-import sys
 from collections import Counter
+from dataclasses import fields
 from itertools import chain, zip_longest
 from pathlib import Path
 
 from data import Dataset, InputError
-from support.command import Parser, one_line_errors
-from support.readers.folders import (
-    Annotations,
-    check_images,
-    number_classes,
-    parse_names,
-    read_annotations,
-    to_dataset,
-)
+from support.command import Parser, one_line_errors, printable, warn
+from support.options import COUNT, Options, flag
+from support.readers.checks import number_classes, to_dataset
+from support.readers.folders import check_images, parse_names, read_annotations
+from support.readers.listing import Hints, Listing, Reading
 
 _SHEET_COLUMNS, _SHEET_IMAGES = 4, 16
+_MACHINE = ("backbone", "weights", "device", "cache", "cache_gb")
 
 _Labels = dict[str, list[list[str]]]  # split -> per image, its class names
 
@@ -39,19 +36,34 @@ def main(argv: list[str] | None = None) -> None:
     )
     add("--image-column", metavar="COLUMN", help="the table's column of image names")
     add("--label-column", metavar="COLUMN", help="its labels; A,B or FIRST:LAST for 0/1 columns")
+    add("--suggest", type=COUNT, metavar="K", help="name the K images most worth labelling")
+    add(
+        "--kind",
+        choices=["detection", "classification"],
+        default="detection",
+        help="with --suggest: what they will be labelled for (default: detection)",
+    )
+    for option in fields(Options):  # as train.py has them
+        if option.name in ("format", "plane", "window", *_MACHINE):
+            about = option.metadata
+            add(flag(option.name), default=option.default, help=about["help"], **about["argument"])
     with one_line_errors():
-        _survey(parser.parse_args(argv))
+        args = parser.parse_args(argv)
+        if args.suggest and args.sheet:
+            raise InputError("--sheet draws labels, and --suggest reads none; give one of them")
+        (_suggest if args.suggest else _survey)(args)
 
 
 def _survey(args: argparse.Namespace) -> None:
     names = parse_names(args.names)
-    annotations = read_annotations(args.folder, names, args.image_column, args.label_column)
-    no_images = not any(isinstance(entry.image, Path) for entry in annotations.entries)
-    if annotations.tables and no_images and not args.sheet:
-        classes, labels = _table_labels(annotations)
-        warnings = [*annotations.listing.warnings, "the images are absent, so it cannot be trained"]
+    hints = Hints(names, args.image_column, args.label_column, args.format, args.plane, args.window)
+    reading, listing = read_annotations(args.folder, hints)
+    no_images = not any(isinstance(entry.image, Path) for entry in reading.entries)
+    if reading.format.endswith("table") and no_images and not args.sheet:
+        classes, labels = _table_labels(reading, listing)
+        warnings = [*listing.warnings, "the images are absent, so it cannot be trained"]
     else:
-        dataset = to_dataset(annotations)
+        dataset = to_dataset(reading, listing)
         check_images(chain(*dataset.splits.values()))
         classes, warnings = dataset.classes, dataset.warnings
         labels = {
@@ -61,35 +73,41 @@ def _survey(args: argparse.Namespace) -> None:
         if args.sheet:
             _save_sheet(dataset, args.sheet)
     for warning in dict.fromkeys(warnings):
-        print("warning:", *warning.splitlines(), file=sys.stderr)
+        warn(" ".join(warning.splitlines()))
     if args.json:
         images = list(chain(*labels.values()))
         counts = Counter(chain(*images))
-        unit = "boxes" if annotations.kind == "detection" else "labels"
+        unit = "boxes" if reading.kind == "detection" else "labels"
         print(json.dumps({"images": len(images), unit: {name: counts[name] for name in classes}}))
     else:
-        _print_summary(annotations, classes, labels, names)
+        _print_summary(reading, classes, labels, names)
 
 
-def _table_labels(annotations: Annotations) -> tuple[list[str], _Labels]:
-    classes, index = number_classes(annotations.entries, annotations.listing)
+def _suggest(args: argparse.Namespace) -> None:
+    from support.run import typical  # it loads a model
+
+    options = Options(**{name: getattr(args, name) for name in ("plane", "window", *_MACHINE)})
+    names = typical.suggest(args.folder, args.suggest, args.kind, options)
+    print(json.dumps(names) if args.json else "\n".join(map(printable, names)))
+
+
+def _table_labels(reading: Reading, listing: Listing) -> tuple[list[str], _Labels]:
+    classes, index = number_classes(reading.entries, listing)
     labels: _Labels = {}
-    for entry in annotations.entries:
+    for entry in reading.entries:
         found = [classes[index[label]] for label in entry.labels]
         labels.setdefault(entry.split or "train", []).append(found)
     return classes, labels
 
 
 def _print_summary(
-    annotations: Annotations, classes: list[str], labels: _Labels, names: dict[str, str]
+    reading: Reading, classes: list[str], labels: _Labels, names: dict[str, str]
 ) -> None:
-    detection = annotations.kind == "detection"
+    detection = reading.kind == "detection"
     several = not detection and any(len(found) != 1 for found in chain(*labels.values()))
-    print(f"{'multi-label ' if several else ''}{annotations.kind}, read as {annotations.format}")
-    for table in annotations.tables:
-        columns = ", ".join(repr(table.columns[i]) for i in table.labels + table.box)
-        name, image = annotations.listing.name(table.path), table.columns[table.image]
-        print(f"{name}: images in {image!r}, labels in {columns}")
+    print(f"{'multi-label ' if several else ''}{reading.kind}, read as {reading.format}")
+    for note in reading.notes:
+        print(printable(note))
 
     counts = [Counter(chain(*images)) for images in labels.values()]
     rows: list[list] = [["", *labels], ["images", *map(len, labels.values())]]
@@ -105,6 +123,8 @@ def _print_summary(
     print()
     for title, *cells in rows:
         print(title.ljust(width) + "".join(f"{cell:>9}" for cell in cells))
+    if len(labels) == 1:
+        print("\nThere is one split, so training will hold out a fifth of it to score on.")
 
 
 def _save_sheet(dataset: Dataset, path: Path) -> None:
@@ -130,7 +150,7 @@ def _save_sheet(dataset: Dataset, path: Path) -> None:
         axes.imshow(image, extent=(0, sample.size[0], sample.size[1], 0))
         axes.set_axis_off()
         found = [dataset.classes[label] for label in sample.labels]
-        title = f"{split}: {sample.name[-40:]}"
+        title = f"{split}: {printable(sample.name[-40:])}"
         if dataset.kind == "classification":
             title += f"\n{', '.join(found)[:60]}"
         axes.set_title(title, fontsize=8, parse_math=False)

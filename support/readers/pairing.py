@@ -1,0 +1,153 @@
+"""Which images are masks, and whose.
+
+A mask is known by its folder or its name. It goes with an image in one of three ways:
+
+    by case     case7/images/x.png     case7/masks/anything.png
+    by name     images/eye_07.png      masks/eye_07.png; else eye_07_cup.png; else mask_7.png
+    by folder   images/eye_07.png      masks/eye_07/anything.png
+
+The way that pairs the most masks is used for all of them.
+"""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable
+from itertools import product
+from pathlib import Path
+
+from data import InputError
+from support.readers.listing import Listing, case_name, fold, split_in, words
+from support.readers.regions import looks_like_mask
+from support.readers.scans import stem
+
+IMAGE_WORDS = {"image", "images", "img", "imgs", "original", "originals", "jpegimages"}
+_MASK_WORDS = {"mask", "masks", "gt", "groundtruth", "truth", "seg", "segmentation"}
+_MASK_WORDS |= {"segmentations", "labels", "annotations"}
+_ENDING = re.compile(r"[-_ .](mask|gt|seg|segmentation)([-_ ]\d+)?$")
+# These may as well name a class or a photograph, so the pixels must look like a mask's too.
+_LOOSE = _MASK_WORDS | {"label", "annotation", "anno", "ann", "gts", "segs", "manual", "instances"}
+_LOOSE |= {"outline", "outlines", "contour", "contours", "segmentationclass", "segmentationobject"}
+_LOOSE_WORD = re.compile(rf"(?:^|[-_ .])(?:{'|'.join(sorted(_LOOSE))})(?![^\W\d_])")
+_OUTPUTS = {"output", "outputs", "result", "results", "vis", "preview", "previews", "thumbnails"}
+_CASE_WORDS = {"case", "patient", "pat", "pt", "p", "subject", "sub", "s", "study", "series", "id"}
+_CASE_WORDS |= {"visit", "exam", "scan", "volume", "video", "seq", "site", "batch", "part", "fold"}
+
+Found = dict[Path, list[Path]]  # mask -> the images that it may belong to
+
+
+def pairs(listing: Listing) -> dict[Path, list[Path]]:
+    """Image -> its masks, which are then no longer among the listing's images."""
+    for loosely in False, True:
+        named = [path for path in listing.images if is_named_mask(path, listing, loosely)]
+        if loosely and not any(looks_like_mask(p, listing) for p in named[:: len(named) // 16 + 1]):
+            break
+        images = sorted(set(listing.images) - set(named))
+        masks = listing.by_people(named)
+        if found := _pair(masks, listing.by_people(images), listing):
+            listing.warn("masks named as a model's, not used", sorted(set(named) - set(masks)))
+            listing.warn("masks with no image", [mask for mask in masks if mask not in found])
+            listing.keep_images(images)
+            paired = defaultdict(list)
+            for mask, candidates in found.items():
+                paired[_best(mask, candidates, listing)].append(mask)
+            return paired
+    return {}
+
+
+def is_named_mask(path: Path, listing: Listing, loosely: bool) -> bool:
+    name = fold(stem(path))
+    if mask_folder(path, listing, loosely) is not None or _ENDING.search(name):
+        return True
+    return loosely and bool(_LOOSE_WORD.search(name))
+
+
+def mask_folder(path: Path, listing: Listing, loosely: bool = True) -> int | None:
+    """How deep in the path a folder of masks is. 'images_and_masks' is not one."""
+    for depth, name in reversed(list(enumerate(listing.parts(path.parent)))):
+        found = set(words(name))
+        if found & (_LOOSE if loosely else _MASK_WORDS) and not found & {"and", "with"}:
+            return depth
+        if found & IMAGE_WORDS:
+            break
+    return None
+
+
+def shortened(name: str) -> list[str]:
+    """'a_1_cup' -> a_1, a"""
+    return [name[: cut.start()] for cut in re.finditer(r"(?<=.)[-_ .]", name)][::-1]
+
+
+def are_cases(images_in: Counter[str]) -> bool:
+    """Whether folders, each with so many images, are patients or images, and so not classes."""
+    names = list(images_in)
+    numbered = [name for name in names if re.search(r"\d", name)]
+    serial = 2 * len(numbered) > len(names) > 1 and (
+        any(re.search(r"\d{3}|(?<!\d)0\d", name) for name in numbered)
+        or len({re.sub(r"\d+", "", name) for name in numbered}) * 10 <= len(numbered)
+    )
+    titled = all(_CASE_WORDS & set(words(name)[:1]) for name in names)
+    return serial or titled or (len(names) > 3 and max(images_in.values()) == 1)
+
+
+def _pair(masks: list[Path], images: list[Path], listing: Listing) -> Found:
+    def namesakes(keys: Callable[[Path], Iterable[Hashable]], key: Callable = str) -> Found:
+        """The images of a mask's split with its first key, under the nearest folder with any."""
+        index = defaultdict(list)
+        for image in images:
+            for name in filter(None, {key(fold(stem(image))), key(case_name(image))}):
+                for split, folder in product({None, listing.split(image.parent)}, image.parents):
+                    index[name, split, folder].append(image)
+        found = {}
+        for mask in masks:
+            places = product(keys(mask), [listing.split(mask.parent)], mask.parents)
+            found[mask] = next(filter(None, map(index.get, places)), [])
+        return {mask: candidates for mask, candidates in found.items() if candidates}
+
+    def bare(mask: Path) -> str:
+        return _ENDING.sub("", fold(stem(mask)))
+
+    if not masks:
+        return {}
+    by_name = (
+        namesakes(lambda mask: [bare(mask)])
+        or namesakes(lambda mask: [_LOOSE_WORD.sub("", bare(mask)).lstrip("-_ .")])
+        or namesakes(lambda mask: shortened(bare(mask)))
+        or namesakes(lambda mask: [_numbers(bare(mask))], _numbers)
+    )
+    by_folder = namesakes(lambda mask: [fold(mask.parent.name)])
+    by_case = _by_case(masks, images, listing)
+    agreed = {found[0] for mask, found in by_case.items() if by_name.get(mask) == found}
+    if agreed == {found[0] for found in by_case.values()}:
+        by_case = {}  # every case has a mask of its image's name, so any other mask is a stray
+    return max(by_case, by_name, by_folder, key=len)
+
+
+def _by_case(masks: list[Path], images: list[Path], listing: Listing) -> Found:
+    under = defaultdict(list)
+    for image in images:
+        for folder in image.parents:
+            under[folder].append(image)
+    found = {}
+    for mask in masks:
+        folder = next((folder for folder in mask.parents if folder in under), listing.root)
+        if folder != listing.root and not split_in(folder.name):
+            if len(under[folder]) > 1:
+                return {}
+            found[mask] = under[folder]
+    return found
+
+
+def _best(mask: Path, candidates: list[Path], listing: Listing) -> Path:
+    def fit(image: Path) -> tuple[int, bool, bool]:  # masks/p1/a.png goes with images/p1/a.png
+        found = set(words(listing.name(image.parent)))
+        shared = set(listing.parts(mask.parent)) & set(listing.parts(image))
+        return len(shared), not found & _OUTPUTS, bool(found & IMAGE_WORDS)
+
+    best, *others = sorted(candidates, key=fit, reverse=True)
+    if others and fit(others[0]) == fit(best):
+        raise InputError(f"{mask}: could be the mask of {best} or of {others[0]}")
+    return best
+
+
+def _numbers(name: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", name)))
