@@ -1,6 +1,7 @@
 """Every kind of image file must give the pixels that a viewer shows, or one clear line."""
 
 import struct
+import tracemalloc
 import zlib
 
 import numpy as np
@@ -130,3 +131,30 @@ def test_a_link_back_to_the_folder_is_not_followed(tmp_path):
     except OSError:
         pytest.skip("symbolic links need a privilege on Windows")
     assert list(find_images(tmp_path)) == [tmp_path / "a.png"]
+
+
+@pytest.mark.parametrize("depth", [8, 16])
+def test_a_white_is_zero_tiff_is_not_inverted(tmp_path, depth):
+    path, stored = tmp_path / "a.tif", (255 - GREY).astype(f"u{depth // 8}")
+    Image.fromarray(stored).save(path)
+    tag = struct.pack("<HHI", 262, 3, 1)  # PhotometricInterpretation, one SHORT
+    path.write_bytes(path.read_bytes().replace(tag + b"\1\0", tag + b"\0\0"))
+    assert np.array_equal(open_image(path), RGB)
+
+
+@pytest.mark.parametrize("magic, pixels", [("P6", RGB), ("P3", RGB), ("P5", GREY)])
+@pytest.mark.parametrize("most", [4095, 65535])
+def test_a_twelve_bit_ppm(tmp_path, magic, pixels, most):
+    values = (pixels * 12.0 + 300).astype(">u2")
+    body = " ".join(map(str, values.ravel())).encode() if magic == "P3" else values.tobytes()
+    (tmp_path / "a.ppm").write_bytes(f"{magic}\n# a scan\n10 6\n{most}\n".encode() + body)
+    assert np.array_equal(open_image(tmp_path / "a.ppm"), RGB)
+
+
+def test_a_deep_image_is_never_copied_as_floats(tmp_path):
+    Image.fromarray(np.tile(GREY.astype("u2"), (600, 400))).save(tmp_path / "a.tif")
+    tracemalloc.start()
+    width, height = open_image(tmp_path / "a.tif").size
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 6 * width * height

@@ -108,3 +108,96 @@ def test_a_mask_goes_with_its_own_patients_image(tmp_path, layout):
 def test_masks_that_would_be_misread(tmp_path, pixels, message):
     with pytest.raises(InputError, match=f"a.jpg: .*{message}"):
         read_folder(put(tmp_path, {"images/a.png": SIZE, "masks/a.jpg": pixels}))
+
+
+def photo(seed):
+    return np.random.default_rng(seed).integers(1, 256, (48, 64), dtype=np.uint8)
+
+
+@pytest.mark.parametrize(
+    "image, masks",
+    [
+        ("{n}x/images/scan.png", ["{n}x/masks/q.png", "{n}x/masks/r.png"]),
+        ("case{n}/images/{n}.png", ["case{n}/masks/1.png", "case{n}/masks/2.png"]),
+        ("c{n}/images/img{n}.png", ["c{n}/masks/obj1.png", "c{n}/masks/obj2.png"]),
+        ("images/img{n}.png", ["masks/img{n}/obj1.png", "masks/img{n}/obj2.png"]),
+        ("images/eye_{n}.png", ["gt/eye_{n}_left.png", "gt/eye_{n}_right.png"]),
+        ("patient{n}/1.png", ["patient{n}/1_mask.png"]),
+        ("TCGA_CS_494{n}/s{n}.png", ["TCGA_CS_494{n}/s{n}_mask.png"]),
+        ("images/s{n}.png", ["masks/P0{n}/s{n}.png"]),
+        ("case_{n}/imaging.png", ["case_{n}/segmentation.png"]),
+        ("s{n}.png", ["s{n}_anno.png"]),
+        ("s{n}.png", ["mask_s{n}.png"]),
+        ("image/s{n}.png", ["label/s{n}.png"]),
+        ("imagesTr/s_{n}_0000.png", ["labelsTr/s_{n}.png"]),
+    ],
+)
+def test_layouts_in_which_no_folder_is_a_class(tmp_path, image, masks):
+    expected, root = {}, tmp_path / "cyst"
+    for n in 1, 2:
+        drawn = [mask(1, 0), mask(0, 1)] if len(masks) == 2 else [mask(1, 1)]
+        put(root, {name.format(n=n): np.roll(m, n, 1) for name, m in zip(masks, drawn)})
+        put(root, {image.format(n=n): photo(n)})
+        expected[image.format(n=n)] = [("cyst", a + n, b, c + n, d) for a, b, c, d in (LEFT, RIGHT)]
+    assert contents(read_folder(root)) == {"train": expected}
+
+
+@pytest.mark.parametrize("classes", [("benign", "malignant"), ("01_cyst", "02_mass"), ("g1", "g2")])
+def test_folders_that_are_classes(tmp_path, classes):
+    for name in classes:
+        put(tmp_path, {f"{name}/a.png": SIZE, f"{name}/a_mask.png": mask(1, 0)})
+    assert read_folder(tmp_path).classes == list(classes)
+
+
+def test_a_models_masks_and_a_deleted_images_mask_are_left_out(tmp_path):
+    files = {"p1/images/a.png": SIZE, "p1/masks/a.png": mask(1, 0), "p1/masks/b.png": mask(0, 1)}
+    files |= {f"p1/{folder}/a.png": mask(0, 1) for folder in ("pred_masks", "results")}
+    assert boxes(put(tmp_path / "cyst", files)) == [("cyst", *LEFT)]
+
+
+def palette(path, indices, colours):
+    image = Image.fromarray(indices)
+    image.putpalette([v for i in range(256) for v in colours.get(i, (0, 0, 0))])
+    path.parent.mkdir(exist_ok=True)
+    image.save(path)
+
+
+def test_voc_masks_of_classes_and_of_objects(tmp_path):
+    """Two touching objects of one class, one of them in two pieces, and a void outline."""
+    classes, objects = mask(2, 1), mask(1, 3)
+    objects[8:20, 8:24] = 2
+    for each in classes, objects:
+        each[:, 40:42], each[4:8, 8:24] = 0, 255
+    colours = {1: (128, 0, 0), 2: (0, 128, 0), 3: (0, 0, 128), 255: (224, 224, 192)}
+    put(tmp_path, {"JPEGImages/a.jpg": SIZE})
+    palette(tmp_path / "SegmentationClass/a.png", classes, colours)
+    assert len(boxes(tmp_path)) == 3
+    palette(tmp_path / "SegmentationObject/a.png", objects, colours)
+    put(tmp_path, {"labelmap.txt": "# a\nbackground:0,0,0::\ncup:0,128,0::\ndisc:128,0,0::\n"})
+    assert boxes(tmp_path) == [("cup", 8, 8, 24, 20), ("cup", 8, 20, 24, 32), ("disc", *RIGHT)]
+
+
+@pytest.mark.parametrize("colour", [(1, 1, 1), (1, 0, 0)])
+@pytest.mark.parametrize("blur", [0, 1])
+@pytest.mark.parametrize("adaptive", [False, True])
+def test_a_palette_that_only_stores_shades(tmp_path, colour, blur, adaptive):
+    grey = np.array(Image.fromarray(mask(255, 255)).filter(ImageFilter.GaussianBlur(blur)))
+    root = put(tmp_path / "cyst", {"images/a.png": SIZE})
+    shades = {i: np.multiply(colour, 255 - i if adaptive else i).tolist() for i in range(256)}
+    palette(root / "masks/a.png", 255 - grey if adaptive else grey, shades)
+    assert boxes(root) == [("cyst", *LEFT), ("cyst", *RIGHT)]
+
+
+@pytest.mark.parametrize(
+    "labels, pixels, expected",
+    [
+        ({"0": "background", "1": "a", "2": "b"}, mask(1, 2), ["a", "b"]),
+        ({"background": 0, "a": 1, "ignore": 2}, mask(1, 2), ["a"]),
+        ({"background": 0, "a": 1}, mask(255, 255), ["a", "a"]),
+        ({"background": 0, "all": [1, 2], "core": [2]}, mask(1, 2), ["all", "all", "core"]),
+    ],
+)
+def test_names_from_dataset_json(tmp_path, labels, pixels, expected):
+    put(tmp_path, {"imagesTr/a_0000.png": SIZE, "labelsTr/a.png": pixels})
+    put(tmp_path, {"dataset.json": {"labels": labels}})
+    assert [name for name, *_ in boxes(tmp_path)] == expected

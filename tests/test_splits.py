@@ -1,10 +1,13 @@
 """Which images train and which are scored."""
 
+from dataclasses import replace
+
 import pytest
-from folder_writers import warned
+from folder_writers import coco, contents, put, warned
 
 from data import Dataset, InputError, Sample
-from support.readers.splits import train_and_test
+from support.readers.folders import read_folder
+from support.readers.splits import set_aside, train_and_test
 
 
 def sample(name, label=0, digest=None):
@@ -72,3 +75,90 @@ def test_leaks_and_unseen_classes_are_warned_of():
     split(data, group_by=r"\d+")
     assert warned(data, "also training images: 1 (1_r)")
     assert warned(data, "patients in both") and warned(data, "no training image: 1 (b)")
+
+
+@pytest.mark.parametrize("group_by", [None, r"\d+"])
+def test_the_files_own_patient_is_on_one_side_of_every_split(group_by):
+    samples = [replace(s, group=f"p{i // 4}") for i, s in enumerate(eyes())]
+    made = [
+        train_and_test(dataset(train=samples), seed=seed, eval_split=None, group_by=group_by)
+        for seed in range(5)
+    ]
+    for train, test in *made, set_aside(samples, group_by):
+        assert test and len(train) + len(test) == 40
+        assert not {s.group for s in train} & {s.group for s in test}
+
+
+def test_group_by_overrules_a_placeholder_for_the_patient():
+    data = dataset(train=[replace(s, group="anonymous") for s in eyes()])
+    assert split(data)[1] == [] and warned(data, "give --group-by")
+    assert len(split(data, group_by=r"\d+")[1]) == 8
+
+
+SIZE, ROW = (20, 20), "0 .5 .5 .5 .5"
+NAMES = ["p1/scan 1.png", "p1/scan 2.png", "p2/scan 3.png"]
+FORMS = {
+    "table": {"labels.csv": "image,label\n" + "\n".join(f"{name},ill" for name in NAMES)},
+    "coco": {"all.json": coco({name: (SIZE, [("polyp", 1, 1, 9, 9)]) for name in NAMES})},
+    "yolo": {name.replace("png", "txt"): ROW for name in NAMES},
+    "class folders": {},
+}
+
+
+def names_in(root, files):
+    found = contents(read_folder(put(root, files)))
+    return {split: list(images) for split, images in found.items()}
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(
+    "lists",
+    [
+        {"train.txt": "scan 1\r\nscan 2", "test.txt": "C:\\data\\p2\\scan 3.png"},
+        {"lists/train_ids.txt": "p1", "lists/test_ids.txt": "p2"},
+        {"train.txt": "p1/scan 1.png\t0\np1/scan 2.png\t0", "test.txt": "p2/scan 3.png\t1"},
+        {"train.txt": "p1/scan 1.png 0\np1/scan 2.png 0", "test.txt": "p2/scan 3.png 1"},
+        {"train.csv": ",image\n0,scan 1.png\n1,scan 2.png", "test.csv": ",image\n0,scan 3.png"},
+        {"folds.csv": "image;use\nscan 1;Train\nscan 2;Train\nscan 3;Test"},
+        {"parts.json": {"training": NAMES[:2], "test_files": NAMES[2:]}},
+    ],
+    ids=range(7),
+)
+def test_lists_give_every_form_its_splits(tmp_path, form, lists):
+    found = names_in(tmp_path, dict.fromkeys(NAMES, SIZE) | FORMS[form] | lists)
+    assert found == {"train": NAMES[:2], "test": NAMES[2:]}
+
+
+@pytest.mark.parametrize(
+    "lists",
+    [
+        {"train_0.txt": "scan 1", "val_0.txt": "scan 2", "train_1.txt": "scan 2"},
+        {"splits_final.json": '[{"train": ["scan 1"], "val": ["scan 2"]}]'},
+    ],
+)
+def test_folds_are_not_dropped_without_a_word(tmp_path, lists):
+    data = read_folder(put(tmp_path, dict.fromkeys(NAMES, SIZE) | FORMS["coco"] | lists))
+    assert list(data.splits) == ["train"] and warned(data, next(iter(lists)))
+
+
+@pytest.mark.parametrize(
+    "folders, yaml",
+    [
+        (("trainset", "trainimages", "validationdata"), ""),
+        (("testis", "valve", "valimgs"), ""),
+        (("all/a", "all/b", "all/c"), "path: /old/all\ntrain: [a, b]\nvalidation: c"),
+        (("x/a", "x/b", "y/a"), "path: .\ntrain:\n- x/a\n- x/b\nval: [y/a]\ntest:"),
+        (("train2012", "val2012", "test2007"), "train: [train2012, val2012]\nval: test2007"),
+        (("all", "all/more", "all/held"), "train: all\nval: all/held"),
+    ],
+)
+def test_splits_by_folder_names_and_data_yaml(tmp_path, folders, yaml):
+    files = {f"{folder}/1.png": SIZE for folder in folders} | {"data.yaml": f"names: [a]\n{yaml}"}
+    found = names_in(tmp_path, files | {f"{folder}/1.txt": ROW for folder in folders})
+    images = [f"{folder}/1.png" for folder in folders]
+    assert found == {"train": sorted(images[:2]), "val": images[2:]}
+
+
+def test_a_path_that_data_yaml_gets_wrong_is_named(tmp_path):
+    files = {"a/1.png": SIZE, "a/1.txt": ROW, "data.yaml": "names: [a]\ntrain: a\nval: gone"}
+    assert warned(read_folder(put(tmp_path, files)), "val: gone is not there")

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 from folder_writers import coco, contents, put, warned
 from PIL import Image
@@ -175,3 +176,108 @@ def test_survey_fails_with_one_line(tmp_path, capsys):
         main([str(tmp_path), "--json"])
     assert stop.value.code == 1
     assert capsys.readouterr() == ("", f"error: {tmp_path}: no images in this folder\n")
+
+
+@pytest.mark.parametrize(
+    "header, row",
+    [
+        ("Bbox [x,y,w,h],,", "2,3,10,20,,"),
+        ('"Box (x1, y1, x2, y2)",,,', "2,3,12,23"),
+        ('"bbox [x,y,w,h]"', '"[2, 3, 10, 20]"'),
+        ("box_left,box_top,box_right,box_bottom", "2,3,12,23"),
+        ("lesion_xmin,lesion_ymin,lesion_xmax,lesion_ymax", "2,3,12,23"),
+        ("roiX,roiY,roiWidth,roiHeight,width,height", "2,3,10,20,40,30"),
+        ("x_px,y_px,w_px,h_px,img_w,img_h,angle", "2,3,10,20,40,30,0"),
+        ("x1,y1,w,h", "2,3,10,20"),
+    ],
+)
+def test_other_names_for_box_columns(tmp_path, header, row):
+    dataset = read(tmp_path, f"image,label,{header}\na.png,cyst,{row}")
+    assert labels(dataset) == [[("cyst", 2, 3, 12, 23)]]
+
+
+@pytest.mark.parametrize(
+    "columns, row, message",
+    [
+        ("bbox", '"[2, 3, 10, 20]"', "boxes need"),
+        ("coordinates", "2 3 10 20", "boxes need"),
+        ("start_x,start_y,end_x,end_y", "2,3,12,23", "boxes need"),
+        ("center_x,center_y,width,height", "9,9,4,4", "boxes need"),
+        ("x1,y1,x2,y2,x3,y3,x4,y4", "2,3,12,4,9,9,2,9", "more than two corners"),
+        ("a_x,a_y,a_w,a_h,b_x,b_y,b_w,b_h", "2,3,5,5,9,9,5,5", "several boxes"),
+        ("x,y,w,h,rotation", "2,3,10,20,30", "angle"),
+        ("x,y,w,h,width,height", "2,3,10,20,80,60", "says 80 x 60"),
+        ("xmin,ymin,xmax,ymax,original_width,original_height", "2,3,9,9,80,60", "says 80 x 60"),
+    ],
+)
+def test_boxes_that_are_not_understood_are_never_only_labels(tmp_path, columns, row, message):
+    with pytest.raises(InputError, match=message):
+        read(tmp_path, f"image,label,{columns}\na.png,cyst,{row}")
+    assert read_folder(tmp_path, format="label-table").classes == ["cyst"]
+
+
+@pytest.mark.parametrize("row", ["No Finding,0,0,40,30", "14,0,0,1,1", "normal,0,0,0,0"])
+def test_a_placeholder_is_a_negative(tmp_path, row):
+    dataset = read(tmp_path, f"image,label,x,y,w,h\na,cyst,2,3,10,20\nb,{row}")
+    assert labels(dataset) == [[("cyst", 2, 3, 12, 23)], []]
+
+
+@pytest.mark.parametrize(
+    "both, one, none",
+    [
+        ("\"['1', '2']\"", "['2']", "[]"),
+        ('"[""1"",""2""]"', '"[""\\u0032""]"', "[]"),
+        ("['1' '2']", "['2']", "[]"),
+        ('"[1, 2]"', "[2]", "[]"),
+        ("\"('1', '2')\"", "\"('2',)\"", "()"),
+        ('"{""choices"": [""1"", ""2""]}"', "2", ""),
+    ],
+)
+def test_lists_in_cells(tmp_path, both, one, none):
+    dataset = read(tmp_path, f"image,labels\na,{both}\nb,{one}\nc,{none}")
+    assert dataset.multilabel and labels(dataset) == [["1", "2"], ["2"], []]
+
+
+@pytest.mark.parametrize("cell", ["[0, 1, 0]", "cyst 2 3 12 23", "[{'x': 2}]", "[[1, 2], [3, 4]]"])
+def test_a_cell_that_is_no_label_is_refused(tmp_path, cell):
+    with pytest.raises(InputError, match="line 2: .* is not a class name"):
+        read(tmp_path, f'image,label\na,"{cell}"')
+
+
+def test_a_class_kept_as_text_by_an_apostrophe(tmp_path):
+    assert read(tmp_path, "image,label\na,'=1+1\nb,'-ve\nc,'tis").classes == ["'tis", "-ve", "=1+1"]
+
+
+@pytest.mark.parametrize(
+    "name, text",
+    [
+        ("patients.csv", "image,age,site\na,70,arm\nb,60,leg"),
+        ("ages.csv", "image,age\na,70\nb,60"),
+        ("train_metadata.csv", "image,smoker,male\na,1,0\nb,0,1"),
+        ("classes.csv", "id,label\n0,ill\n1,well"),
+        ("predictions.csv", "image,label\na,well\nb,ill"),
+        ("log.csv", "epoch,loss\n1,0.5,0.4"),
+    ],
+)
+def test_another_table_does_not_block_the_labels(tmp_path, name, text):
+    assert labels(read(put(tmp_path, {name: text}), CLEAN)) == [["ill"], ["well"], ["ill"]]
+
+
+@pytest.mark.parametrize(
+    "name, text, message",
+    [
+        ("test.csv", "image,label\nc,é".encode("cp1252"), '"CSV UTF-8"'),
+        ("val.csv", "image,left,right\nc,2,3", "--label-column"),
+    ],
+)
+def test_a_splits_own_table_is_not_a_stray(tmp_path, name, text, message):
+    with pytest.raises(InputError, match=f"{name}: .*{message}"):
+        read_folder(put(tmp_path, IMAGES | {"train.csv": "image,label\na,1\nb,0", name: text}))
+
+
+def test_suggest_names_one_image_of_each_sort(tmp_path, capsys):
+    colours = {"red": (200, 0, 0), "blue": (0, 0, 200)}
+    for name, colour in colours.items():
+        put(tmp_path, {f"{name}{i}.png": np.full((9, 9, 3), colour, "u1") + i for i in range(3)})
+    main([str(tmp_path), "--suggest", "2", "--backbone", "random", "--device", "cpu"])
+    assert {Path(line).stem[:-1] for line in capsys.readouterr().out.splitlines()} == set(colours)

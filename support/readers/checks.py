@@ -12,6 +12,7 @@ from support.readers.listing import Entry, Listing, Reading, fold, some
 
 MAX_CLASSES = 2_000
 _NO_FINDING = re.compile(r"no[\W_]?(findings?|objects?|lesions?)", re.IGNORECASE)
+_NORMAL = re.compile("normal|negative|healthy|none|background", re.IGNORECASE)
 
 Notes = dict[str, list[str]]  # what happened -> to which images
 
@@ -90,7 +91,7 @@ def _warn_of_scans(paths: list[Path], listing: Listing) -> None:
 
 def _refuse_fractions(entries: list[Entry]) -> None:
     """A file whose boxes all lie in the first two pixels. Rounding takes a fraction past 1."""
-    values = defaultdict(list)
+    values: dict[Path, list[float]] = defaultdict(list)
     for entry in entries:
         values[entry.source] += [v for b in entry.boxes if b[0] < b[2] and b[1] < b[3] for v in b]
     for source, found in values.items():
@@ -165,6 +166,9 @@ def _fit_boxes(entry: Entry, listing: Listing, notes: Notes) -> Entry:
     keep = (sides > 0).all(1) & ~nothing
     mostly_outside = keep & (2 * sides < given[:, 2:] - given[:, :2]).any(1)
     empty, tiny = ~keep & ~nothing, keep & (sides < 1).all(1)
+    whole = keep & (sides >= (width - 1, height - 1)).all(1)
+    normal = [x for x, covers in zip(entry.labels, whole) if covers and _NORMAL.fullmatch(x)]
+    notes["whole images boxed as normal, which is learned as a class"] += [name] * len(normal)
     notes["placeholders for no finding, not read as boxes"] += [name] * int(nothing.sum())
     notes["degenerate boxes (no area inside the image) dropped"] += [name] * int(empty.sum())
     notes["boxes smaller than a pixel (are they fractions?)"] += [name] * int(tiny.sum())
@@ -195,7 +199,8 @@ def number_classes(entries: list[Entry], listing: Listing) -> tuple[list[str], d
     merged = [" = ".join(map(repr, same)) for same in spellings.values() if len(same) > 1]
     listing.warn("classes spelled in several ways, read as one", merged)
     joined = [key for key in order if any(p.strip() in spellings for p in key.split(",")[1:])]
-    listing.warn("labels with a comma, read as one class (write ; between several)", joined)
+    joined += [key for key in order if " " in key and set(key.split()) <= spellings.keys()]
+    listing.warn("labels with a comma or a space, read as one (write ; between several)", joined)
     index = {label: i for i, key in enumerate(order) for label in spellings[key]}
     # A folder's name need not be UTF-8, and neither the tokenizer nor a plot takes the rest.
     texts = [spellings[key][0].strip().encode(errors="backslashreplace") for key in order]

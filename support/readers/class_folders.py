@@ -30,10 +30,11 @@ def read(listing: Listing) -> Reading | None:
     while len({row[2][depth] for row in rows}) == 1 and all(len(r[2]) > depth + 1 for r in rows):
         depth += 1
     entries = [Entry(image, image, split, [folders[depth]]) for image, split, folders in rows]
-    if len({entry.labels[0] for entry in entries}) == 1:
+    counts = Counter(entry.labels[0] for entry in entries)
+    if len(counts) == 1:
         if len(rows) < len(listing.images):
             return None  # images/ beside one other folder is not a set of classes
         listing.warnings.append(f"the only class is the folder {entries[0].labels[0]!r}")
-    elif are_cases(Counter(entry.labels[0] for entry in entries)):
+    elif are_cases(counts) and not all(name.isdigit() and len(name) < 3 for name in counts):
         listing.warnings.append("the folders are read as classes, but are named like patients")
     return Reading("class folders", "classification", entries)

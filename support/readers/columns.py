@@ -14,8 +14,14 @@ ANGLE = "(b?box)?(angle|rotation|theta)(deg|degrees|rad|radians)?"
 FLAGS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 FLAGS |= {"1.0": True, "0.0": False, "1,0": True, "0,0": False}
 
-_CORNERS = ("xmin ymin xmax ymax", "x0 y0 x1 y1", "x1 y1 x2 y2", "left top right bottom")
-_CORNERS += ("minx miny maxx maxy", "xtl ytl xbr ybr")  # type: ignore[assignment]
+_CORNERS = (
+    "xmin ymin xmax ymax",
+    "x0 y0 x1 y1",
+    "x1 y1 x2 y2",
+    "left top right bottom",
+    "minx miny maxx maxy",
+    "xtl ytl xbr ybr",
+)
 _SIZES = tuple(
     f"{start} {size}"
     for start in ("x y", "xmin ymin", "left top", "x1 y1", "x0 y0")
@@ -24,9 +30,10 @@ _SIZES = tuple(
 _BOX_WORD = re.compile("^(boundingbox|bbox|box|bb|roi|rect)|(px|pixels?)$")
 _NOT_A_FINDING = re.compile("crop|tile|patch|fov|image|img|cent|^c$")  # before _x, _y, ...
 _BOX_LIKE = re.compile(
-    r".*(bbox|boundingbox|polygon|encodedpixels|regionshape).*|box|boxes|rle"
+    r".*(bbox|boundingbox|polygon|encodedpixels|regionshape).*"
     r"|x(min|max|1|center|centre)|cx|cent(er|re)x"
 )
+_OUTLINE = "box|boxes|rle|roi|coord(s|inates)|points|segmentation|annotations?|location"
 _COORDINATE = {"x", "y", "xmin", "xmax", "ymin", "ymax", "left", "top", "right", "bottom"}
 _COORDINATE |= {"w", "h", "width", "height", "row", "col", "cx", "cy", "xc", "yc"}
 
@@ -37,6 +44,7 @@ class Columns:
 
     sheet: Sheet
     image: int
+    finds_images: bool
     labels: tuple[int, ...] = ()  # several are 0/1 flags, one per class
     box: tuple[int, ...] = ()
     corners: bool = False  # the box ends with its far corner, not with its width and height
@@ -51,7 +59,9 @@ class Columns:
 def choose(sheet: Sheet, listing: Listing) -> Columns:
     hints = listing.hints
     image = sheet.index(hints.image_column) if hints.image_column else _image(sheet, listing)
-    found = Columns(sheet, image)
+    found = Columns(
+        sheet, image, any(listing.has(re.split(r"[\\/]", name)[-1]) for name in sheet.values(image))
+    )
     if hints.format != "label table":
         found.box, found.corners = _box(sheet)
     if found.box:
@@ -60,7 +70,8 @@ def choose(sheet: Sheet, listing: Listing) -> Columns:
         not hints.label_column and hints.format != "label table" and _has_coordinates(sheet)
     ):
         raise sheet.problem(
-            "boxes need the columns xmin, ymin, xmax and ymax, or x, y, width and height "
+            "boxes need the columns xmin, ymin, xmax and ymax, or x, y, width and height, or one "
+            "that is headed as `bbox [x,y,w,h]` "
             "(--format label-table reads only the labels)"
         )
     found.labels = _given(found, hints.label_column) if hints.label_column else _labels(found)
@@ -129,7 +140,9 @@ def _has_coordinates(sheet: Sheet) -> bool:
     names = [(i, words(name)) for i, name in enumerate(sheet.columns)]
     places = [i for i, w in names if _COORDINATE & set(w) and not _NOT_A_FINDING.search(w[0])]
     like = [i for i in sheet.named(_BOX_LIKE) if not _is_flag(sheet, i)]
-    return bool(like) or sum(map(is_numbers, places)) >= 4
+    cells = (cell for i in sheet.named(_OUTLINE) for cell in sheet.values(i))
+    outlined = any(len(re.findall(r"\b\d+(?:\.\d+)?\b", cell)) >= 4 for cell in cells)
+    return bool(like) or outlined or sum(map(is_numbers, places)) >= 4
 
 
 def _labels(found: Columns) -> tuple[int, ...]:

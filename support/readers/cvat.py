@@ -22,7 +22,7 @@ def read(listing: Listing) -> Reading | None:
             with expecting("CVAT", where := f"{path}, image {i}"):
                 found.append(_image(image, path, where, listing, skipped))
     listing.warn("shapes that are not read", skipped)
-    return drawn_or_tagged("cvat", found, set(), listing)
+    return drawn_or_tagged("cvat", found, listing)
 
 
 def _image(

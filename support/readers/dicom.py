@@ -31,7 +31,7 @@ from support.readers.images import (
     value_range,
 )
 
-SUFFIXES = (".dcm", ".dicom", ".ima")
+SUFFIXES: tuple[str, ...] = (".dcm", ".dicom", ".ima")
 _DISPLAY = (  # what pydicom's lookup functions read
     "PhotometricInterpretation BitsStored PixelRepresentation RescaleSlope RescaleIntercept "
     "ModalityLUTSequence WindowCenter WindowWidth VOILUTFunction VOILUTSequence"
@@ -139,7 +139,7 @@ class Dicom(Scan):
         return self.own_limits()
 
     def own_limits(self) -> tuple[float, float]:
-        rescale, ends = medical("pydicom.pixels", self.path).apply_modality_lut, []
+        rescale, ends = medical("pydicom.pixels", self.path).apply_modality_lut, list[float]()
         with reading(self.path, "DICOM"):
             dataset = self.contents()
             for frame in range(len(self.slices)):
@@ -184,7 +184,8 @@ def _own_window(tags: Any, pixels: Any) -> tuple[Any, float, float]:
     """The file's VOI table or window as a function, and what that gives for black and white."""
     if "VOILUTSequence" not in tags:
         shown = partial(pixels.apply_windowing, ds=tags)
-        return shown, *shown(np.array([-1e30, 1e30]))
+        black, white = shown(np.array([-1e30, 1e30]))
+        return shown, black, white
     item = tags.VOILUTSequence[0]
     count, first, _ = item.LUTDescriptor
     item.LUTDescriptor = [count, first, 16]  # with 8, pydicom's index into the table overflows

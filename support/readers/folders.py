@@ -63,7 +63,7 @@ def read_folder(
 
 def read_annotations(folder: Path, hints: Hints) -> tuple[Reading, Listing]:
     listing = _listing(folder, _checked(hints))
-    for form in _forms(folder, listing):
+    for form in _forms(listing):
         listing.warnings.clear()
         if reading := FORMS[form](listing):
             break
@@ -95,18 +95,20 @@ def _listing(folder: Path, hints: Hints) -> Listing:
         return Listing(folder, hints)
     if folder.suffix.lower() not in TABLES:
         raise InputError(f"{folder}: expected a folder, or a table saved as CSV")
-    listing = Listing(folder.parent, hints)
+    listing = Listing(folder.parent, replace(hints, format=hints.format or "table"))
     listing.others = [folder, *listing.with_suffix(".txt")]
     return listing
 
 
-def _forms(folder: Path, listing: Listing) -> list[str]:
+def _forms(listing: Listing) -> list[str]:
     hints = listing.hints
+    if hints.format == "table":
+        return ["label studio", "table"]  # its CSV is one too
     if hints.format:
         return ["table" if hints.format in _KINDS_OF_TABLE else hints.format]
     if (hints.image_column or hints.label_column) and listing.with_suffix(*TABLES):
-        return ["label studio", "table", "class folders"][: 2 + folder.is_dir()]
-    return list(FORMS) if folder.is_dir() else ["label studio", "table"]
+        return ["label studio", "table", "class folders"]
+    return list(FORMS)
 
 
 def _report_leftovers(reading: Reading, listing: Listing) -> None:

@@ -24,8 +24,8 @@ from data import InputError, Sample
 
 MAX_PIXELS = 80_000_000
 MAX_VOXELS = 1_000_000_000
-PICTURES = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".bmp", ".webp", ".gif")
-PICTURES += (".jfif", ".pgm", ".ppm", ".jp2")  # type: ignore[assignment]
+PICTURES: tuple[str, ...] = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".bmp", ".webp", ".gif")
+PICTURES += (".jfif", ".pgm", ".ppm", ".jp2")
 WINDOWS = {"lung": "-600,1500", "abdomen": "40,400", "bone": "400,1800", "brain": "40,80"}
 
 _FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "WEBP", "GIF", "PPM", "JPEG2000")

@@ -32,17 +32,18 @@ def read(listing: Listing) -> Reading | None:
                 if regions is not None:
                     found.append(_entry(image, regions, path, where, listing, skipped))
     listing.warn("regions that are not read", skipped)
-    return drawn_or_tagged("label studio", found, set(), listing)
+    return drawn_or_tagged("label studio", found, listing)
 
 
 def _exports(listing: Listing) -> Iterator[tuple[Path, list]]:
     """The JSON files, or if there are none, the tables with regions in their cells."""
-    some = False
-    for path, tasks in documents(listing, ".json", marks=_REGIONS).items():
-        tasks = tasks if isinstance(tasks, list) else [tasks]
-        if any(isinstance(task, dict) and _is_task(task) for task in tasks):
-            some = True
-            yield path, tasks
+    hints, some = listing.hints, False
+    if not (hints.format == "table" or hints.image_column or hints.label_column):
+        for path, tasks in documents(listing, ".json", marks=_REGIONS).items():
+            tasks = tasks if isinstance(tasks, list) else [tasks]
+            if any(isinstance(task, dict) and _is_task(task) for task in tasks):
+                some = True
+                yield path, tasks
     for path in [] if some else listing.with_suffix(*TABLES):
         if re.search(_REGIONS, glance(path)):
             table = sheets.parse(path, listing)
@@ -99,7 +100,7 @@ def _regions(task: dict, image: Path | str, listing: Listing, skipped: list[str]
 def _entry(
     image: Path | str, regions: list, path: Path, where: str, listing: Listing, skipped: list[str]
 ) -> tuple[Entry, list[str]]:
-    entry, tags = Entry(image, path, listing.split(path)), []
+    entry, tags = Entry(image, path, listing.split(path)), list[str]()
     for region in regions:
         if "rle" in region:
             raise InputError(f"{where}: brush strokes are not read; export them as PNG masks")

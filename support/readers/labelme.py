@@ -18,7 +18,7 @@ def read(listing: Listing) -> Reading | None:
             flags = [name for name, is_set in (files[path].get("flags") or {}).items() if is_set]
             found.append((_entry(files[path], path, listing, skipped), flags))
     listing.warn("shapes that are not read", skipped)
-    return drawn_or_tagged("labelme", found, set(), listing)
+    return drawn_or_tagged("labelme", found, listing)
 
 
 def _is_labelme(file: object, path: Path, listing: Listing) -> bool:

@@ -9,7 +9,7 @@ import re
 from pathlib import Path
 
 from support.readers.listing import TABLES, Listing, Reading, fold, glance, words
-from support.readers.pairing import is_named_mask, shortened
+from support.readers.pairing import is_named_mask, numbers, shortened
 from support.readers.regions import looks_like_mask
 from support.readers.scans import stem
 
@@ -23,6 +23,7 @@ _GEOMETRY = re.compile(r"""["<](bbox|bndbox|points|polygons?|x_?min|coordinates|
 _FINDINGS = re.compile(
     r"label|class|categor|diagnos|finding|grade|box|object|region|shape|\"x\"", re.I
 )
+_BREAKS = r"""[\\/"'<>,;|\t\n]"""
 _GLANCES = 24  # images decoded in search of masks
 
 
@@ -46,36 +47,33 @@ def _is_annotation(path: Path, listing: Listing) -> bool:
 
 
 def names_images(path: Path, listing: Listing) -> bool:
-    """Whether the text names two of the images. In all but tables, a bare number names none."""
-    text = glance(path)
-    names = {
-        *re.findall(r"[\w.-]+", text),
-        *map(str.strip, re.split(r"""[\\/"'<>,;|\t\n]""", text)),
-    }
-    if path.suffix.lower() not in TABLES:
+    """Whether it names two images; one will do in a table. A log's small numbers name none."""
+    text, table = glance(path), path.suffix.lower() in TABLES
+    names = {*re.findall(r"[\w.-]+", text), *map(str.strip, re.split(_BREAKS, text))}
+    if not (table and re.search("(?i)image|img|file|photo|scan|id|name", text[:1000])):
         names = {name for name in names if not name.isdigit() or len(name) > 3}
-    elif not re.search(r"(?i)(image|img|file|photo|scan|id|name)", text[:1000]):
-        names = {name for name in names if not name.isdigit()}
-    return sum(map(listing.has, names)) >= max(1, min(2, len(listing.images)))
+    return sum(map(listing.has, names)) >= (2 if len(listing.images) > 1 and not table else 1)
 
 
 def masks(listing: Listing) -> list[Path]:
     """Some images that are flat shapes on black, and named as a mask or after a picture."""
-    by_stem: dict[str, list[Path]] = {}
+    by_key: dict[object, list[Path]] = {}
     for image in listing.images:
-        by_stem.setdefault(fold(stem(image)), []).append(image)
+        for key in fold(stem(image)), numbers(stem(image)):
+            by_key.setdefault(key, []).append(image)
 
     def originals(image: Path) -> list[Path]:
         name = fold(stem(image))
-        found = [other for each in (name, *shortened(name)) for other in by_stem.get(each, [])[:2]]
-        return [other for other in found if other != image]
+        keys = filter(None, (name, *shortened(name), numbers(name)))
+        return [other for key in keys for other in by_key.get(key, [])[:2] if other != image][:3]
 
-    suspects = [
-        i for i in listing.images if is_named_mask(i, listing, loosely=True) or originals(i)
-    ]
-    return [
-        image
-        for image in sorted(random.Random(0).sample(suspects, min(len(suspects), _GLANCES)))
-        if looks_like_mask(image, listing)
-        and not (originals(image) and all(looks_like_mask(o, listing) for o in originals(image)))
-    ]
+    def is_mask(image: Path) -> bool:
+        if not looks_like_mask(image, listing):
+            return False
+        drawn = [looks_like_mask(other, listing, or_blank=True) for other in originals(image)]
+        return image in named or not all(drawn)
+
+    named = {image for image in listing.images if is_named_mask(image, listing, loosely=True)}
+    named = named if len(named) < len(listing.images) else set()  # label_0/ and label_1/
+    suspects = [image for image in listing.images if image in named or originals(image)]
+    return sorted(filter(is_mask, random.Random(0).sample(suspects, min(len(suspects), _GLANCES))))

@@ -103,10 +103,11 @@ class Listing:
     def keep_images(self, images: list[Path]) -> None:
         self.images = images
         self._by_ending: dict[tuple[str, ...], list[Path]] = defaultdict(list)
-        self._folders: set[str] = set()
+        self._folders: dict[str, list[Path]] = {}
         for path in self.images:
             *folders, name = map(fold, self.parts(path))
-            self._folders.update(folders)
+            for folder in set(folders):
+                self._folders.setdefault(folder, []).append(path)
             for spelling in {name, fold(stem(path)), case_name(path)}:
                 for start in range(len(folders) + 1):
                     self._by_ending[*folders[start:], spelling].append(path)
@@ -136,7 +137,12 @@ class Listing:
 
     def by_people(self, paths: list[Path]) -> list[Path]:
         """The paths less those named as a model's output, unless that leaves none."""
-        return [p for p in paths if not _MODELS_WORDS & set(words(self.name(p)))] or paths
+
+        def is_output(path: Path) -> bool:  # a file named after its image says nothing by that
+            own = "" if self.has(path.name) or self.has(path.stem) else path.stem
+            return bool(_MODELS_WORDS & set(words(f"{self.name(path.parent)} {own}")))
+
+        return [path for path in paths if not is_output(path)] or paths
 
     def warn(self, what: str, cases: Sequence[Path | str]) -> None:
         """One warning for all the cases, with their count and the first few."""
@@ -146,6 +152,10 @@ class Listing:
     def has(self, name: str) -> bool:
         """Whether some image has this file name, with or without its extension."""
         return (fold(name),) in self._by_ending
+
+    def inside(self, folder: str) -> list[Path]:
+        """The images under any folder of this name."""
+        return self._folders.get(fold(folder.strip("/")), [])
 
     def find(self, written: str, source: Path, split: str | None) -> Path | None:
         """The image that `source`, an annotation of `split`, means by `written`."""

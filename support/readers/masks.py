@@ -7,6 +7,7 @@ no names it is the mask's folder, as in masks/CLASS/a.png, and failing that the 
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from itertools import repeat
 from pathlib import Path
 
 import numpy as np
@@ -34,21 +35,25 @@ def read(listing: Listing) -> Reading | None:
     legend, by_folder = given or stated, _folder_classes(pairs, listing)
     # Values with no name are one class, unless other values have names.
     rest = listing.default_class() if not legend or (given and "" in names) else None
-    only = next(iter(stated.values())) if not given and len(set(stated.values())) == 1 else None
-    entries, named, unnamed, inverted = [], set[int](), set[int](), []
+    only = None if given or len(set(stated.values())) != 1 else min(stated.values())
+    entries, unnamed, inverted = list[Entry](), set[int](), []
     for image, paths in pairs.items():
         split = listing.split(image.parent)
         own = [Entry(image, paths[0], split, slice=n) for n in listing.scan(image).slices]
         for path, instances in _with_instances(paths, listing):
-            objects = read_masks(instances, image, listing) if instances else None
-            for entry, mask in zip(own, read_masks(path, image, listing)):
+            objects = read_masks(instances, image, listing) if instances else repeat(None)
+            for entry, mask, ids in zip(own, read_masks(path, image, listing), objects):
                 if (0,) not in legend and mask.values[[0, 0, -1, -1], [0, -1, 0, -1]].all():
                     inverted.append(path)
-                for value, name, box in _boxes(mask, objects and next(objects), legend, path):
-                    (named if name else unnamed).add(value)
-                    name = name or (only if value == 255 and not named else None)
-                    if name := name or (rest and by_folder.get(path, rest)):
-                        entry.add(name, box)
+                found = list(_boxes(mask, ids, legend, path))
+                if stated and not given and _holds_objects(path, listing):  # ids, and not classes
+                    found = [(v, only or listing.default_class(), box) for v, _, box in found]
+                elif only and all(value == 255 for value, _, _ in found):  # saved white on black
+                    found = [(value, only, box) for value, _, box in found]
+                unnamed |= {value for value, name, _ in found if not name}
+                for _, name, box in found:
+                    if label := name or (rest and by_folder.get(path, rest)):
+                        entry.add(label, box)
         entries += map(_without_repeats, own) if len(paths) > 1 else own
 
     values = [spell(value) for value in sorted(unnamed)]
@@ -62,8 +67,7 @@ def read(listing: Listing) -> Reading | None:
             raise InputError(
                 f"{listing.root}: {source} fits no mask value ({', '.join(values[:9])})"
             )
-        if named:
-            listing.warn(f"mask values that {source} does not name, left out", values)
+        listing.warn(f"mask values that {source} does not name, left out", values)
     what = "masks whose corners are not background (--names 0=NAME boxes black)"
     listing.warn(what, list(dict.fromkeys(inverted)))
     return Reading("masks", "detection", entries, files)
@@ -88,10 +92,10 @@ def _boxes(
 
 def _objects(ids: Mask, classes: np.ndarray, path: Path) -> list[tuple[int, Box]]:
     """One box for each id, however many pieces it has, with the class value that covers most."""
-    pieces = defaultdict(list)
+    pieces: dict[int, list[float]] = defaultdict(list)
     for value, box in regions(ids, False, path):
         pieces[value] += box
-    found = []
+    found: list[tuple[int, Box]] = []
     for value, points in pieces.items():
         x0, y0, x1, y1 = map(int, extent(points))
         under = classes[y0:y1, x0:x1][ids.values[y0:y1, x0:x1] == value]
@@ -102,10 +106,14 @@ def _objects(ids: Mask, classes: np.ndarray, path: Path) -> list[tuple[int, Box]
 
 def _with_instances(paths: list[Path], listing: Listing) -> list[tuple[Path, Path | None]]:
     """A mask of classes and one of objects, as in VOC, describe the same things."""
-    objects = [path for path in paths if _OBJECTS & set(words(listing.name(path)))]
+    objects = [path for path in paths if _holds_objects(path, listing)]
     if len(paths) == 2 and len(objects) == 1 and paths[0].parent != paths[1].parent:
         return [(path, objects[0]) for path in paths if path not in objects]
     return [(path, None) for path in paths]
+
+
+def _holds_objects(mask: Path, listing: Listing) -> bool:
+    return bool(_OBJECTS & set(words(listing.name(mask.parent))))
 
 
 def _without_repeats(entry: Entry) -> Entry:
@@ -140,7 +148,11 @@ def _stated_legend(listing: Listing) -> tuple[Legend, set[Path]]:
     """The names in dataset.json (the Decathlon's or nnU-Net's), or in CVAT's labelmap.txt."""
     legends: dict[Path, Legend] = {}
     for path, about in documents(listing, ".json", marks=r"\Adataset\.json\n").items():
-        if path.name.lower() == "dataset.json" and isinstance(about, dict) and "labels" in about:
+        if (
+            path.name.lower() == "dataset.json"
+            and isinstance(about, dict)
+            and isinstance(about.get("labels"), dict)
+        ):
             with expecting("the Decathlon or nnU-Net", f"{path}, labels"):
                 labels = about["labels"].items()
                 if all(key.isdecimal() and isinstance(name, str) for key, name in labels):

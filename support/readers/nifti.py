@@ -20,7 +20,7 @@ from support.readers.images import (
     value_range,
 )
 
-SUFFIXES = (".nii", ".nii.gz")
+SUFFIXES: tuple[str, ...] = (".nii", ".nii.gz")
 # Where the axes [slice, down, right] point: Superior, Inferior, Posterior, the patient's Left.
 PLANES = {"axial": "SPL", "coronal": "PIL", "sagittal": "LIP"}
 

@@ -56,18 +56,25 @@ def pairs(listing: Listing) -> dict[Path, list[Path]]:
 
 def is_named_mask(path: Path, listing: Listing, loosely: bool) -> bool:
     name = fold(stem(path))
-    if mask_folder(path, listing, loosely) is not None or _ENDING.search(name):
+    if _depth(path, listing, loosely) is not None or _ENDING.search(name):
         return True
     return loosely and bool(_LOOSE_WORD.search(name))
 
 
-def mask_folder(path: Path, listing: Listing, loosely: bool = True) -> int | None:
-    """How deep in the path a folder of masks is. 'images_and_masks' is not one."""
+def mask_folder(mask: Path, listing: Listing) -> int | None:
+    """How deep in its path the folder of masks is, if it lies in one."""
+    return _depth(mask, listing, loosely=not is_named_mask(mask, listing, loosely=False))
+
+
+def _depth(path: Path, listing: Listing, loosely: bool) -> int | None:
     for depth, name in reversed(list(enumerate(listing.parts(path.parent)))):
         found = set(words(name))
-        if found & (_LOOSE if loosely else _MASK_WORDS) and not found & {"and", "with"}:
+        if found & (_LOOSE if loosely else _MASK_WORDS) and not found & {
+            "and",
+            "with",
+        }:  # images_and_masks
             return depth
-        if found & IMAGE_WORDS:
+        if found & IMAGE_WORDS and not listing.has(name):  # as in masks/image_7/
             break
     return None
 
@@ -81,12 +88,14 @@ def are_cases(images_in: Counter[str]) -> bool:
     """Whether folders, each with so many images, are patients or images, and so not classes."""
     names = list(images_in)
     numbered = [name for name in names if re.search(r"\d", name)]
+    patterns = len({re.sub(r"\d+", "", name) for name in numbered})
+    padded = patterns == 1 and any(re.search(r"(?<!\d)0\d", name) for name in numbered)
+    long = any(re.search(r"\d{3}", name) for name in numbered)
     serial = 2 * len(numbered) > len(names) > 1 and (
-        any(re.search(r"\d{3}|(?<!\d)0\d", name) for name in numbered)
-        or len({re.sub(r"\d+", "", name) for name in numbered}) * 10 <= len(numbered)
+        padded or long or len(numbered) >= 10 * patterns
     )
     titled = all(_CASE_WORDS & set(words(name)[:1]) for name in names)
-    return serial or titled or (len(names) > 3 and max(images_in.values()) == 1)
+    return serial or titled or (len(names) > 7 and max(images_in.values()) == 1)
 
 
 def _pair(masks: list[Path], images: list[Path], listing: Listing) -> Found:
@@ -108,18 +117,24 @@ def _pair(masks: list[Path], images: list[Path], listing: Listing) -> Found:
 
     if not masks:
         return {}
+    exact = namesakes(lambda mask: [bare(mask)])
     by_name = (
-        namesakes(lambda mask: [bare(mask)])
+        exact
         or namesakes(lambda mask: [_LOOSE_WORD.sub("", bare(mask)).lstrip("-_ .")])
         or namesakes(lambda mask: shortened(bare(mask)))
-        or namesakes(lambda mask: [_numbers(bare(mask))], _numbers)
+        or namesakes(lambda mask: [numbers(bare(mask))], numbers)
     )
     by_folder = namesakes(lambda mask: [fold(mask.parent.name)])
     by_case = _by_case(masks, images, listing)
-    agreed = {found[0] for mask, found in by_case.items() if by_name.get(mask) == found}
-    if agreed == {found[0] for found in by_case.values()}:
+    if exact.items() <= by_case.items() and _images(exact) == _images(by_case):
         by_case = {}  # every case has a mask of its image's name, so any other mask is a stray
-    return max(by_case, by_name, by_folder, key=len)
+    if all(mask.parent.name.isdigit() for mask in by_folder):  # masks/1/ may be a class
+        return max(by_case, by_name, by_folder, key=len)
+    return max(by_case, by_folder, by_name, key=len)
+
+
+def _images(found: Found) -> set[Path]:
+    return {image for images in found.values() for image in images}
 
 
 def _by_case(masks: list[Path], images: list[Path], listing: Listing) -> Found:
@@ -149,5 +164,5 @@ def _best(mask: Path, candidates: list[Path], listing: Listing) -> Path:
     return best
 
 
-def _numbers(name: str) -> tuple[int, ...]:
+def numbers(name: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", name)))

@@ -53,7 +53,7 @@ def read_masks(path: Path, image: Path, listing: Listing) -> Iterator[Mask]:
         yield from (_from_picture(own.sample(n).load(), path, False) for n in own.slices)
 
 
-def looks_like_mask(path: Path, listing: Listing) -> bool:
+def looks_like_mask(path: Path, listing: Listing, or_blank: bool = False) -> bool:
     """Flat shapes on a background of zero."""
     try:
         scan = listing.scan(path)
@@ -71,7 +71,7 @@ def looks_like_mask(path: Path, listing: Listing) -> bool:
         values = np.where(values < 32, 0, np.where(values > 223, 255, values))
     inside = values[..., 1:] != 0
     flat = (inside & (values[..., 1:] == values[..., :-1])).sum()
-    return bool(0 < inside.mean() < 0.9 and flat > 0.5 * inside.sum()) if inside.size else False
+    return bool(inside.mean() < 0.9 and flat > 0.5 * inside.sum()) if inside.any() else or_blank
 
 
 def _check_alignment(mask: Volume, image: Volume, listing: Listing) -> None:

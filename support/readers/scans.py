@@ -14,7 +14,7 @@ from support.readers import dicom, nifti
 from support.readers.images import PICTURES, Picture, Scan, walk
 
 _OTHER_VOLUMES = (".mha", ".mhd", ".nrrd", ".mnc", ".mgz")
-SUFFIXES = PICTURES + dicom.SUFFIXES + nifti.SUFFIXES + _OTHER_VOLUMES
+SUFFIXES: tuple[str, ...] = PICTURES + dicom.SUFFIXES + nifti.SUFFIXES + _OTHER_VOLUMES
 
 
 def open_scan(path: Path, plane: str = "axial") -> Scan:

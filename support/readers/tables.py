@@ -14,7 +14,6 @@ from support.readers.columns import Columns
 from support.readers.leftovers import names_images
 from support.readers.listing import TABLES, Entry, Listing, Reading, glance, split_named, words
 from support.readers.sheets import Sheet, cell_number
-from support.readers.split_lists import is_list
 from support.readers.tags import without_unlabelled
 
 _NO_LABEL = ("", "nan", "na", "n/a", "#n/a", "null")
@@ -50,55 +49,63 @@ def read(listing: Listing) -> Reading | None:
 
 
 def _label_tables(listing: Listing) -> list[Columns]:
-    """The tables to read, training first. One that fails is fatal if no other does its job."""
+    """The tables to read, with those of the test split last."""
     good: dict[Path, Columns] = {}
+    faults: dict[Path, InputError] = {}
     for path in listing.by_people(listing.with_suffix(*TABLES)):
         try:
             good[path] = columns.choose(sheets.parse(path, listing), listing)
         except InputError as error:
-            listing.parsed[path] = error
-
-    def merit(path: Path) -> tuple[bool, bool]:
-        return bool(good[path].box), not good[path].guessed
-
-    def aside(path: Path) -> bool:
-        rivals = [p for p in good if listing.split(p) in (listing.split(path), None) and p != path]
-        differing = [p for p in rivals if good[p].keys() != good[path].keys()]
-        if {"meta", "metadata"} & set(words(path.stem)):
-            return any(merit(p) >= merit(path) for p in differing)
-        return any(
-            merit(p) > merit(path) for p in differing if listing.split(p) == listing.split(path)
-        )
-
-    paths = [path for path in good if not aside(path)]
+            faults[path] = listing.parsed[path] = error
+    paths = [path for path in good if not _gives_way(path, good, listing)]
     if any(listing.split(path) == "train" for path in paths):
         paths = list(filter(listing.split, paths))
-    paths.sort(key=lambda path: listing.split(path) == "test")
-    tables = [good[path] for path in paths]
+    tables = [good[path] for path in sorted(paths, key=lambda p: listing.split(p) == "test")]
     for table in tables[1:]:  # a competition's test.csv, with one column that is no label
         path = table.sheet.path
         if table.guessed and table.keys() != tables[0].keys() and listing.split(path) == "test":
             listing.warnings.append(f"{listing.name(path)} has no labels and is left out")
             tables.remove(table)
-    for path in listing.with_suffix(*TABLES):
-        if isinstance(error := listing.parsed.get(path), InputError) and _needed(
-            path, tables, listing
-        ):
-            raise error
+    for path, fault in faults.items():  # alone, one is reported if no other form reads the folder
+        if tables and _is_missed(path, tables, listing):
+            raise fault
     return tables
 
 
-def _needed(path: Path, tables: list[Columns], listing: Listing) -> bool:
+def _gives_way(path: Path, good: dict[Path, Columns], listing: Listing) -> bool:
+    """Whether another table has the better claim: it names images, has boxes, or names labels."""
+
+    def merit(each: Path) -> tuple[bool, ...]:
+        table, about = good[each], {"meta", "metadata"} & set(words(each.stem))
+        return table.finds_images, bool(table.box), not table.guessed, not about
+
+    table, split = good[path], listing.split(path)
+    if not table.finds_images and not split:  # a list of classes, or of sites
+        doubtful = (
+            table.guessed
+            and not listing.hints.format
+            and len({image.parent for image in listing.images}) > 1
+        )
+        return doubtful or any(other.finds_images for other in good.values())
+    splits = (split,) if merit(path)[-1] else (split, None)
+    rivals = [p for p in good if listing.split(p) in splits and good[p].keys() != table.keys()]
+    return any(merit(rival) > merit(path) for rival in rivals)
+
+
+def _is_missed(path: Path, tables: list[Columns], listing: Listing) -> bool:
     """Whether labels would be lost without this table, which could not be read."""
     split, covered = listing.split(path), {listing.split(table.sheet.path) for table in tables}
-    if not tables or (split is None and "train" in covered):
-        return False  # alone, it is reported if no other form reads the folder
-    header = glance(path).lstrip().partition("\n")[0]
-    names = set(map(sheets.key, re.split("[,;\t|]", header)))
+    if split is None and "train" in covered:
+        return False
+    top = glance(path).lstrip().splitlines()[:5]  # the header may have a title above it
+    names = {sheets.key(cell) for line in top for cell in re.split("[,;\t|]", line)}
     if names & tables[0].keys() or any(map(sheets.LABEL.fullmatch, names)):
         return bool(split) or names_images(path, listing)
-    unlabelled = split in covered or split in (None, "test") or None in covered
-    return not unlabelled and names_images(path, listing) and not is_list(path, listing)
+    return (
+        split not in (*covered, None, "test")
+        and None not in covered
+        and names_images(path, listing)
+    )
 
 
 def _entries(table: Columns, listing: Listing) -> list[Entry]:
@@ -114,8 +121,8 @@ def _entries(table: Columns, listing: Listing) -> list[Entry]:
         if slices and row[slices[0]] and isinstance(image, Path) and listing.scan(image).stacked:
             number = int(cell_number(row[slices[0]], point, where))
         entry = entries.setdefault((image, split, number), Entry(image, path, split, slice=number))
-        labels = _labels(table, row, where)
         if not table.box:
+            labels = _labels(table, row, where)
             if entry.labels and entry.labels != labels:
                 raise InputError(
                     f"{where}: {name!r} has another label above; "
@@ -139,7 +146,9 @@ def _add_box(
     names = table.sheet.columns
     x, y, a, b = (cell_number(row[i], point, f"{where}, {names[i]}") for i in table.box)
     box = (x, y, a, b) if table.corners else (x, y, x + a, y + b)
-    entry.add(row[table.labels[0]] if table.labels else listing.default_class(), box)
+    cell = row[table.labels[0]] if table.labels else listing.default_class()
+    for label in _parts(cell, where) if table.labels and cell.startswith(("[", "#")) else [cell]:
+        entry.add(label, box)
     if table.size:
         width, height = (cell_number(row[i] or "0", point, where) for i in table.size)
         of_box = abs(box[2] - x - width) <= 1 and abs(box[3] - y - height) <= 1
@@ -150,11 +159,7 @@ def _add_box(
 def _labels(table: Columns, row: list[str], where: str) -> list[str]:
     names = table.sheet.columns
     if len(table.labels) == 1:
-        parts = (
-            []
-            if table.box and "#" not in row[table.labels[0]]
-            else _parts(row[table.labels[0]], where)
-        )
+        parts = _parts(row[table.labels[0]], where)
         return sorted({part.strip() for part in parts if part.strip().lower() not in _NO_LABEL})
     for i in table.labels:
         if row[i] and row[i].lower() not in columns.FLAGS:

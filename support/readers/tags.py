@@ -1,23 +1,21 @@
 """Labels of whole images, which labelling tools keep beside the shapes."""
 
-from pathlib import Path
-
 from support.readers.listing import Entry, Listing, Reading
 
 
 def drawn_or_tagged(
-    format: str, found: list[tuple[Entry, list[str]]], files: set[Path], listing: Listing
+    format: str, found: list[tuple[Entry, list[str]]], listing: Listing
 ) -> Reading | None:
     """A labelling tool's images, each with its tags. The tags count if nothing was drawn."""
     entries, tagged = [entry for entry, _ in found], [entry.image for entry, tags in found if tags]
-    if not entries:
-        return None
-    if not tagged or any(entry.boxes for entry in entries):
+    if any(entry.boxes for entry in entries):
         listing.warn("images whose tags are not used, since shapes are drawn", tagged)
-        return Reading(format, "detection", entries, files)
+        return Reading(format, "detection", entries)
+    if not tagged:
+        return None
     for entry, tags in found:
         entry.labels = sorted(set(tags))
-    return Reading(format, "classification", without_unlabelled(entries, listing), files)
+    return Reading(format, "classification", without_unlabelled(entries, listing))
 
 
 def without_unlabelled(entries: list[Entry], listing: Listing) -> list[Entry]:

@@ -78,7 +78,7 @@ def _texts(listing: Listing) -> dict[Path, Path]:
         folders = map(fold, listing.parts(path.parent))
         return *(folder for folder in folders if folder not in ("images", "labels")), fold(name)
 
-    paths = listing.by_people(listing.with_suffix(".txt"))
+    paths = listing.with_suffix(".txt")
     by_key = {key(path, path.stem): path for path in paths}
     texts = {i: by_key[key(i, stem(i))] for i in listing.images if key(i, stem(i)) in by_key}
     if any(_ROW.search(glance(path)) for path in texts.values()):  # and not notes on each image
@@ -86,7 +86,7 @@ def _texts(listing: Listing) -> dict[Path, Path]:
     paths = [path for path in paths if listing.has(path.stem)]
     folders = {path.parent for path in paths if _holds_fractions(path)}
     texts = {}
-    for path in (path for path in paths if path.parent in folders):
+    for path in listing.by_people([path for path in paths if path.parent in folders]):
         image = listing.find(listing.name(path)[: -len(".txt")], path, listing.split(path.parent))
         if image and texts.setdefault(image, path) != path:
             raise InputError(f"{path}: {listing.name(image)} is labelled in {texts[image]} too")
