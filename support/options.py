@@ -191,7 +191,7 @@ class _Flags:
     negatives: int = _option(0, "images with no finding to add to the shots", "task",
                              type=_number(int, 0))
     format: str | None = _option(None, "the form of the annotations, in place of the one "
-                                 "recognised", "task", type=str.lower)
+                                 "recognised; `data.py --help` lists them", "task", type=str.lower)
     plane: str = _option("axial", "how a volume is cut into slices", "task",
                          choices=["axial", "coronal", "sagittal"])
     window: str | None = _option(None, "for CT: lung, abdomen, bone, brain or LEVEL,WIDTH", "task")

@@ -3,16 +3,16 @@
 import argparse
 import json
 from collections import Counter
-from dataclasses import fields
 from itertools import chain, zip_longest
 from pathlib import Path
 
 from data import Dataset, InputError
 from support.command import Parser, one_line_errors, printable, warn
-from support.options import COUNT, Options, flag
 from support.readers.checks import number_classes, to_dataset
-from support.readers.folders import check_images, parse_names, read_annotations
+from support.readers.folders import FORMATS, check_images, parse_names, read_annotations
+from support.readers.images import parse_window
 from support.readers.listing import Hints, Listing, Reading
+from support.readers.nifti import PLANES
 
 _SHEET_COLUMNS, _SHEET_IMAGES = 4, 16
 _MACHINE = ("backbone", "weights", "device", "cache", "cache_gb")
@@ -36,22 +36,24 @@ def main(argv: list[str] | None = None) -> None:
     )
     add("--image-column", metavar="COLUMN", help="the table's column of image names")
     add("--label-column", metavar="COLUMN", help="its labels; A,B or FIRST:LAST for 0/1 columns")
-    add("--suggest", type=COUNT, metavar="K", help="name the K images most worth labelling")
+    add("--format", metavar="FORM", help=f"in place of the one recognised: {', '.join(FORMATS)}")
+    add("--plane", choices=list(PLANES), default="axial", help="how a volume is cut into slices")
+    add("--window", help="for CT: lung, abdomen, bone, brain or LEVEL,WIDTH")
+    add = parser.add_argument_group("before there are labels").add_argument
+    add("--suggest", metavar="K", help="name the K images most worth labelling")
     add(
         "--kind",
         choices=["detection", "classification"],
         default="detection",
-        help="with --suggest: what they will be labelled for (default: detection)",
+        help="what they will be labelled for (default: detection)",
     )
-    for option in fields(Options):  # as train.py has them
-        if option.name in ("format", "plane", "window", *_MACHINE):
-            about = option.metadata
-            add(flag(option.name), default=option.default, help=about["help"], **about["argument"])
+    for name in _MACHINE:
+        add(f"--{name.replace('_', '-')}", help="as in train.py")
     with one_line_errors():
         args = parser.parse_args(argv)
-        if args.suggest and args.sheet:
+        if args.suggest is not None and args.sheet:
             raise InputError("--sheet draws labels, and --suggest reads none; give one of them")
-        (_suggest if args.suggest else _survey)(args)
+        (_survey if args.suggest is None else _suggest)(args)
 
 
 def _survey(args: argparse.Namespace) -> None:
@@ -84,10 +86,14 @@ def _survey(args: argparse.Namespace) -> None:
 
 
 def _suggest(args: argparse.Namespace) -> None:
-    from support.run import typical  # it loads a model
+    from support.options import Options, from_keywords  # these two bring in the models, slowly
+    from support.run import typical
 
-    options = Options(**{name: getattr(args, name) for name in ("plane", "window", *_MACHINE)})
-    names = typical.suggest(args.folder, args.suggest, args.kind, options)
+    if not (args.suggest.isdecimal() and int(args.suggest)):
+        raise InputError(f"--suggest {args.suggest}: expected a whole number from 1 up")
+    parse_window(args.window)
+    given = from_keywords({name: getattr(args, name) for name in ("plane", "window", *_MACHINE)})
+    names = typical.suggest(args.folder, int(args.suggest), args.kind, Options(**given))
     print(json.dumps(names) if args.json else "\n".join(map(printable, names)))
 
 
