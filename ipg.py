@@ -9,30 +9,19 @@ lets it look at the objects themselves:
     p̈ = p + α ⊙ tanh(τ ṗ)
 
 Only p̈ is kept when the task ends, so no patient's features are stored. CCPKI's own weights are
-handed on, so over many tasks they can learn how to turn any instances into a prompt.
+handed on, so over many tasks they can learn how to turn any instances into a prompt. That is a
+head start, which plain prompts make up if they get enough steps.
 
-Run `python ipg.py` to see what that gains, and which instances each prompt attends to.
+Run `python ipg.py` to see what the head start is worth.
 """
 
 import math
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torchvision.ops import roi_align
 
 from transformer import as_map
-
-CONTRAST = 3.0  # the instances' size, at which a fresh prompt already prefers some to others
-
-
-def contrasted(patches: Tensor) -> Tensor:
-    """Ours: what sets each patch [B, L, D] apart from its image.
-
-    Raw tokens are mostly what they have in common. Every prompt would then read the same mixture
-    of them, and a shift that all prompts share cancels in the softmax that they go into.
-    """
-    return CONTRAST * F.layer_norm(patches - patches.mean(1, keepdim=True), patches.shape[-1:])
 
 
 def instance_features(patches: Tensor, boxes: list[Tensor], gamma: float) -> Tensor:
@@ -68,12 +57,11 @@ class NearIdentity(nn.Module):
 class CCPKI(nn.Module):
     """Continual Concept Perception and Knowledge Integration, Eq. 8."""
 
-    def __init__(self, l: int, width: int, rank: int = 0) -> None:
+    def __init__(self, l: int, width: int, rank: int = 8) -> None:
         super().__init__()
         self.W_k, self.W_v = NearIdentity(width, rank), NearIdentity(width, rank)
-        # How much of each concept. The signs differ, so that some prompts stand for "not this".
-        self.tau = nn.Parameter(torch.linspace(0.5, -0.5, l)[:, None])
-        self.alpha = nn.Parameter(torch.full((1, width), 2.0))  # of each channel; enough to lead p
+        self.tau = nn.Parameter(torch.ones(l, 1))  # how much of each concept
+        self.alpha = nn.Parameter(torch.ones(1, width))  # how much of each channel
 
     def attention(self, p: Tensor, I: Tensor) -> Tensor:
         """Prompts p [l, D] over instances I [M, D] -> [l, M]. The paper omits the transpose."""

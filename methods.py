@@ -16,7 +16,7 @@ from continual import Groups, Pool
 from data import Batch, Prediction, Task, View
 from dpa import DecoupledPromptAttention, PromptAttention
 from glip_mini import Detector
-from ipg import CCPKI, choose_instances, contrasted, instance_features
+from ipg import CCPKI, choose_instances, instance_features
 from options import Options
 from recursion import Gate, Recursion, Trace, gated_mean, rate_loss, with_lora
 from transformer import Attention, Backbone, Block, Hooks
@@ -107,11 +107,9 @@ class IDPA(Pool):
         return super().begin(views, trunk) + ours
 
     @torch.no_grad()
-    def collect(
-        self, views: list[View], trunk: Trunk, options: Options | None = None
-    ) -> dict[str, Tensor]:
+    def collect(self, views: list[View], trunk: Trunk, gamma: float = 0) -> dict[str, Tensor]:
         """Eq. 6-7: the instances, pooled from each prompted attention's own input."""
-        expert, labels, options = self.experts[-1], [], options or self.options
+        expert, labels, gamma = self.experts[-1], [], gamma or self.options.gamma
         pooled: dict[str, list[Tensor]] = {place: [] for place in expert.prompts}
         expert.seen = {}
         for batch in trunk.batches(views):
@@ -121,10 +119,9 @@ class IDPA(Pool):
             boxes = [target.boxes for target in targets]
             for place, tokens in expert.seen.items():
                 if not place.startswith("t_"):
-                    patches = contrasted(tokens[:, 1:]) if options.contrast else tokens[:, 1:]
-                    pooled[place].append(instance_features(patches, boxes, options.gamma))
+                    pooled[place].append(instance_features(tokens[:, 1:], boxes, gamma))
         seen, expert.seen = expert.seen, None
-        chosen = choose_instances(torch.cat(labels), options.instances)
+        chosen = choose_instances(torch.cat(labels), self.options.instances)
         return {  # text has no regions, so there the names' own tokens stand in
             place: torch.cat(found)[chosen] if found else seen[place].flatten(0, 1)
             for place, found in pooled.items()

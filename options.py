@@ -37,7 +37,6 @@ class Options:
     gamma: float = 1.3  # γ, on each side of a box
     instances: int = 1000  # M, per class
     prompt_length: int = 10  # l
-    contrast: bool = False  # an instance is what sets it apart from its image (off)
     projection_rank: int = 8  # of what W_k and W_v learn; 0 is full (0)
     context: str = "instances"  # what IPG reads
     scale: str = "channel"  # the form of DPA's λ

@@ -1,7 +1,5 @@
 """The variants that the papers' ablations try, entered in methods.py's tables at the end."""
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor, nn
 
@@ -85,8 +83,7 @@ def _swapped(idpa: IDPA, views: list[View], trunk: Trunk) -> dict[str, Tensor]:
 
 
 def _whole_images(idpa: IDPA, views: list[View], trunk: Trunk) -> dict[str, Tensor]:
-    """Every box grows to its image's edges, where no contrast is left."""
-    return idpa.collect(views, trunk, replace(idpa.options, gamma=1e9, contrast=False))
+    return idpa.collect(views, trunk, gamma=1e9)  # every box grows to its image's edges
 
 
 SCALES.update({"scalar": ScalarScale, "gate": GatedScale, "constant": ConstantScale})

@@ -46,7 +46,7 @@ class PlusExpert(PromptExpert):
 
 
 class IDPAPlus(IDPA):
-    defaults = {"epochs": 2, "contrast": False, "projection_rank": 8}
+    defaults = {"epochs": 2, "projection_rank": 8}
     options: Options
 
     def __init__(self, model: Detector, options: Options) -> None:

@@ -207,7 +207,6 @@ class _Flags:
                                            "routing reads (default: 0.5; classification 0.75; "
                                            "papers: 1)", type=SHARE)
     quantize: bool = _on_off(False, "let --precision auto take int8 on a CPU without bf16")
-    contrast: bool = _on_off(_LESSON.contrast, "take each image's mean patch off its instances")
     projection_rank: int = _option(_LESSON.projection_rank,
         "the rank of what CCPKI's W_k and W_v learn; 0 is full", type=_number(int, 0, 1024))
     pooling: str = _option(_LESSON.pooling, "how the head weights the patches",
@@ -236,7 +235,7 @@ GROUPS = {  # of --help
     "the machine": "device precision quantize weights cache cache_gb cache_mb",
     "the model": "size layers tune_blocks vocabulary keys directions routing_height",
     "training": "recipe lr epochs batch views_per_image min_views max_views zoom rows",
-    "iDPA": "ipg dpa transfer sites gamma instances prompt_length context scale contrast "
+    "iDPA": "ipg dpa transfer sites gamma instances prompt_length context scale "
             "projection_rank",
     "idpa+": "corner example_queries collage lora tiles voting outlines",
     "ToRe": "max_depth gate iteration_embedding rate rank insert pooling refit",
