@@ -37,7 +37,7 @@ class Options:
     gamma: float = 1.3  # γ, on each side of a box
     instances: int = 1000  # M, per class
     prompt_length: int = 10  # l
-    projection_rank: int = 8  # of what W_k and W_v learn; 0 is full (0)
+    projection_rank: int = 0  # of what W_k and W_v learn; 0 is full
     context: str = "instances"  # what IPG reads
     scale: str = "channel"  # the form of DPA's λ
 
@@ -46,7 +46,7 @@ class Options:
     gate: str = "learned"
     iteration_embedding: bool = True  # e_k
     rate: float = 0.5  # the share of tokens meant to enter the loop
-    pooling: str = "mean"  # the head reads the patches' "mean", or weights them by the "gate"
-    refit: bool = False  # fit the head again when the expert is trained
+    pooling: str = "gate"  # the head weights the patches by the "gate", or reads their "mean"
+    refit: bool = True  # fit the head again when the expert is trained
     rank: int = 8  # LoRA's
     insert: int = 2  # the block that recurs, counted from the last

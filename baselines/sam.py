@@ -37,6 +37,7 @@ def _sam(name: str, device: torch.device) -> Any:
     except ImportError:
         raise InputError('SAM needs transformers: pip install -e ".[sam]"') from None
     transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     return getattr(transformers, name).from_pretrained(REPOSITORY).to(device).requires_grad_(False)
 
 

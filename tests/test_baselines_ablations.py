@@ -121,8 +121,11 @@ def test_context_noise_knows_nothing_of_the_images():
     first, second = Learner("idpa", context="noise"), Learner("idpa", context="noise")
     second.stream.reverse()
     first.begin(), second.begin()
-    assert_close(first.method.instances, second.method.instances)
-    assert torch.cat(list(first.method.instances.values())).std() == pytest.approx(1, abs=0.05)
+    real = begun().method.instances
+    for place, I in first.method.instances.items():  # it takes the instances' size, and no more
+        other = second.method.instances[place]
+        assert_close(I / I.std(), other / other.std())
+        assert_close(I.std(), real[place].std(), rtol=0.1, atol=0)
 
 
 def depths(learner):

@@ -1,19 +1,38 @@
 """`python ipg.py` and its kin save a figure, and the values in it show what its title says."""
 
 import runpy
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from matplotlib.figure import Figure
 from PIL import Image
+from toy_tasks import quick_probe
 
+import classifier
 from dpa import DecoupledPromptAttention, PromptAttention
 from support.claims import figures as demos
+from support.claims.register import CLAIMS
+from support.phantoms import spots
 
 
-@pytest.mark.parametrize("name", ["ipg", "dpa", "recursion"])
-def test_running_a_concept_saves_one_figure(name, tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize(
+    ("name", "problem"),
+    [
+        ("ipg", partial(spots.lookalikes, count=2, scored=1)),
+        ("dpa", partial(spots.crowds, count=1, side=128)),
+        ("recursion", partial(spots.specks, images=3, tests=3)),
+    ],
+)
+def test_running_a_concept_saves_one_figure(name, problem, tmp_path, monkeypatch, capsys):
+    claim = CLAIMS[name]
+    flags = f"{claim.trial.flags} --backbone random --size 32 --epochs 0.2"
+    small = replace(claim, trial=replace(claim.trial, flags=flags, problem=problem))
+    monkeypatch.setitem(CLAIMS, name, small)
+    monkeypatch.setattr(classifier, "tuned_probe", quick_probe)
     monkeypatch.chdir(tmp_path)
     runpy.run_path(str(Path(__file__).parents[1] / f"{name}.py"), run_name="__main__")
     assert [path.name for path in tmp_path.iterdir()] == [f"{name}.png"]
@@ -22,11 +41,12 @@ def test_running_a_concept_saves_one_figure(name, tmp_path, monkeypatch, capsys)
         assert np.asarray(figure.convert("L")).std() > 10
 
 
-def test_each_prompt_comes_to_attend_to_one_class():
-    before, after, labels, crops, _ = demos.ipg_attention()
-    own = labels == torch.arange(3)[:, None]
-    assert (before * own).sum(1).max() < 0.6 and (after * own).sum(1).min() > 0.9
-    assert len(crops) == len(labels)
+def test_a_shading_dims_the_patches_that_it_names():
+    sample, axes = spots.lookalikes(0, count=1)[0].train[0], Figure().subplots()
+    demos.show(axes, sample, "", torch.tensor([1.0, 0, 1, 1]))  # row by row: the upper right
+    drawn, plain = np.asarray(axes.images[0].get_array()), np.asarray(sample.load())
+    assert np.array_equal(drawn[64:], plain[64:]) and np.array_equal(drawn[:, :64], plain[:, :64])
+    assert (drawn[:64, 64:] <= plain[:64, 64:] / 5).all()
 
 
 def test_the_prompts_weight_falls_under_pa_and_not_under_dpa():
@@ -36,11 +56,3 @@ def test_the_prompts_weight_falls_under_pa_and_not_under_dpa():
     coupled = demos.attention_weights(PromptAttention(32), lengths)
     assert coupled.numpy() == pytest.approx(shares, rel=0.1)
     assert np.allclose(demos.attention_weights(dpa, lengths), [0.5, 1], atol=1e-4)
-
-
-def test_tokens_leave_at_every_step_and_lesions_stay_longest():
-    _, trace, lesion = demos.recursion_trace()
-    first, second, third = trace.active.mean(1)
-    assert 0.7 > first > second > third > 0.1
-    depth = trace.active.sum(0)
-    assert depth[lesion == 1].mean() > depth[lesion == 0].mean() + 1

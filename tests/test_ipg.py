@@ -67,9 +67,10 @@ def test_eq07_each_class_gives_at_most_m_instances():
 
 
 @pytest.mark.equation
-def test_eq08_ccpki_equals_a_loop():
-    ccpki, p, I = shaken(CCPKI(3, D)), torch.randn(3, D), torch.randn(5, D)
-    W_k, W_v = (torch.eye(D) + W.A @ W.B for W in (ccpki.W_k, ccpki.W_v))
+@pytest.mark.parametrize("rank", [0, 8], ids=["full", "low-rank"])
+def test_eq08_ccpki_equals_a_loop(rank):
+    ccpki, p, I = shaken(CCPKI(3, D, rank)), torch.randn(3, D), torch.randn(5, D)
+    W_k, W_v = (torch.eye(D) + (W.A @ W.B if rank else W.B) for W in (ccpki.W_k, ccpki.W_v))
     for i, generated in enumerate(ccpki(p, I)):
         weights = [torch.exp(p[i] @ (v @ W_k) / math.sqrt(D)) for v in I]
         p_dot = sum(w * (v @ W_v) for w, v in zip(weights, I)) / sum(weights)

@@ -9,7 +9,16 @@ from torch import nn
 
 from continual import learn
 from methods import ToRe
-from recursion import Gate, LoRA, Recursion, Trace, rate_loss, straight_through, with_lora
+from recursion import (
+    Gate,
+    LoRA,
+    Recursion,
+    Trace,
+    gated_mean,
+    rate_loss,
+    straight_through,
+    with_lora,
+)
 from transformer import Block
 
 pytestmark = pytest.mark.equation
@@ -176,3 +185,10 @@ def test_an_old_domains_weights_stay_bit_identical():
     assert method.experts[0].recursion.s.any()  # it was trained
     learn(method, second, trunk)
     assert identical(snapshot(old), before) and identical(snapshot(method.model), backbone)
+
+
+def test_r3_the_head_reads_tokens_by_the_gates_first_odds():
+    """Probabilities of 3/4, 1/2 and 1/5 are odds of 3, 1 and 1/4. Later steps do not count."""
+    h, gate = torch.randn(1, 3, D), torch.tensor([[[0.75, 0.5, 0.2], [0.1, 0.9, 0.9]]])
+    expected = (3 * h[:, 0] + h[:, 1] + h[:, 2] / 4) / 4.25
+    close(gated_mean(h, Trace(gate.round(), gate)), expected)

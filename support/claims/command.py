@@ -16,7 +16,7 @@ from data import InputError
 from support import files
 from support.claims import costs
 from support.claims.register import CLAIMS
-from support.claims.trials import SEARCH_SEED, Ledger, Scores, Trial
+from support.claims.trials import SEARCH_SEED, Cell, Ledger, Scores, Trial, prepared
 from support.claims.verdicts import Claim, judge, trial_table, verdict_table
 from support.command import Parser, one_line_errors
 from support.options import DEVICES
@@ -68,6 +68,9 @@ def main(argv: list[str] | None = None) -> None:
             raise InputError(f"{args.json}: --json needs the name of a .json file")
         machine = {name: getattr(args, name) for name in ("data", "cache", "device")}
         ledger, verdicts = Ledger(args.out, machine), dict[str, dict[str, Any]]()
+        for trial in {CLAIMS[name].trial: None for name in names if name in CLAIMS}:
+            if not trial.offline:  # missing data are named now, and not hours later
+                prepared(Cell(trial, "sequential", SEARCH_SEED, ledger.machine))
         trials: dict[Trial, dict[str, list[Scores]]] = {}
         for name in filter(CLAIMS.__contains__, names):
             print(f"{name}: {CLAIMS[name].says}", file=sys.stderr)

@@ -1,88 +1,87 @@
 """The figures of `python ipg.py`, `python dpa.py` and `python recursion.py`.
 
-Each runs the real module on a toy problem, with random weights around it, and draws what it
-computed. They show a mechanism, and measure nothing.
+Each trains the arms of its idea's demonstration on one seed, and draws what they learned, on an
+image that was no shot. `python -m support.claims NAME` gives the same over five seeds.
 """
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 import torch
-import torch.nn.functional as F
-from matplotlib import colormaps
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from PIL import Image
+from matplotlib.patches import Rectangle
 from torch import Tensor, nn
 
-from data import Sample
+from continual import Method, answer
+from data import Sample, View
 from dpa import DecoupledPromptAttention, PromptAttention
-from ipg import CCPKI, choose_instances, instance_features
-from recursion import Gate, Recursion, Trace, rate_loss
-from support.phantoms import phantom
-from transformer import Attention, Block, Shape
+from support.claims.register import CLAIMS
+from support.claims.trials import Cell, Scores, train
+from support.command import one_line_errors
+from transformer import Attention, Shape
+from trunk import Trunk
 
-_SHAPE = Shape(width=32, depth=1, heads=2, hidden=64)
-
-
-def _tokens(images: list[Image.Image], grid: int) -> Tensor:
-    """A stand-in for a backbone, [B, L, D]: each patch's colours under a random projection."""
-    pixels = torch.tensor(np.array(images)).permute(0, 3, 1, 2).float()
-    pools = F.adaptive_avg_pool2d, F.adaptive_max_pool2d
-    colours = torch.cat([pool(sign * pixels, grid) for pool in pools for sign in (1, -1)], 1)
-    colours = colours.flatten(2).mT
-    colours = (colours - colours.mean((0, 1))) / colours.std((0, 1))
-    return nn.Linear(colours.shape[-1], _SHAPE.width)(colours).detach().tanh()
+SEED = 1
+RATES = {"ipg": (0.1, 1, 0.1), "dpa": (0.1, 1), "recursion": (0.003, 0.003, 0.003)}  # as searched
+NOTE = "Phantoms built for this idea; the tiny backbone; one seed. Boxes mark the true lesions."
+Arm = tuple[Method, Trunk, Scores]
 
 
-def _save(figure: Figure, name: str, title: str, note: str) -> None:
-    figure.suptitle(title, weight="bold")
-    figure.supxlabel(note, size=9, color="firebrick")
-    figure.savefig(name, dpi=120)
-    print(f"Saved {name}")
+def trained(name: str) -> list[Arm]:
+    """The idea, and then its controls."""
+    claim = CLAIMS[name]
+    arms = zip([claim.idea, *claim.controls], RATES[name])
+    return [train(Cell(claim.trial, f"{arm}:lr={rate}", SEED)) for arm, rate in arms]
 
 
-def ipg_attention() -> tuple[Tensor, Tensor, Tensor, list[Image.Image], list[str]]:
-    """Attention [l, n] before and after training; the instances' labels, pictures and classes."""
-    torch.manual_seed(0)
-    cells, D = phantom("blood_cells"), _SHAPE.width
-    samples, C = cells.splits["train"][:10], len(cells.classes)
-    images = [sample.load() for sample in samples]
-    boxes = [torch.tensor(s.boxes / (s.size * 2), dtype=torch.float32) for s in samples]
-    labels = torch.tensor([label for sample in samples for label in sample.labels])
-    crops = [image.crop(tuple(box)) for image, s in zip(images, samples) for box in s.boxes]
-    chosen = choose_instances(labels, M=6)  # Eq. 7
-    I = instance_features(_tokens(images, 32), boxes, gamma=1.3)[chosen]  # Eq. 6
-    I, labels = F.layer_norm(I - I.mean(0), (D,)), labels[chosen]
+def saved(name: str, title: str) -> Callable[[Callable[[Figure, list[Arm]], None]], Callable]:
+    def command(draw: Callable[[Figure, list[Arm]], None]) -> Callable[[], None]:
+        def run() -> None:
+            with one_line_errors():
+                figure = Figure(figsize=(13, 4.2), layout="constrained")
+                draw(figure, trained(name))
+                figure.suptitle(title, weight="bold")
+                figure.supxlabel(NOTE, size=9, color="firebrick")
+                figure.savefig(f"{name}.png", dpi=120)
+                print(f"Saved {name}.png")
 
-    ccpki, p = CCPKI(C, D), nn.Parameter(0.3 * torch.randn(C, D))
-    before = ccpki.attention(p, I).detach()
-    optimizer = torch.optim.Adam([p, *ccpki.parameters()], 0.02)
-    for _ in range(100):
-        optimizer.zero_grad()
-        F.cross_entropy(I @ ccpki(p, I).T / D, labels).backward()  # Eq. 8
-        optimizer.step()
-    after = ccpki.attention(p, I).detach()
-    return before, after, labels, [crops[i] for i in chosen], cells.classes
+        return run
+
+    return command
 
 
-def ipg_figure() -> None:
-    before, after, labels, crops, classes = ipg_attention()
-    figure = Figure(figsize=(10, 5.4), layout="constrained")
-    top, *panels = figure.subplots(3, sharex=True, height_ratios=[1, 3, 3])
-    strip = np.hstack([np.asarray(crop.resize((48, 48))) for crop in crops])
-    top.imshow(strip, extent=(-0.5, len(crops) - 0.5, 0, 1), aspect="auto")
-    top.set(yticks=[], xticks=[])
-    for c, name in enumerate(classes):
-        top.text(float(torch.where(labels == c)[0].float().mean()), 1.1, name, ha="center")
-    for axes, weights, when in zip(panels, (before, after), ("before", "after")):
-        shading = axes.imshow(
-            weights.numpy(), cmap="Blues", vmin=0, vmax=float(after.max()), aspect="auto"
-        )
-        axes.set_yticks(range(len(weights)), [f"prompt {i + 1}" for i in range(len(weights))])
-        axes.set_title(f"{when} training", size=10)
-    figure.colorbar(shading, ax=panels, label="attention (each row sums to 1)")
-    note = "Phantom cells, random features. A toy loss asks each generated prompt for one class."
-    _save(figure, "ipg.png", "IPG: which instances each prompt attends to (Eq. 8)", note)
+def show(axes: Axes, sample: Sample, title: str, shading: Tensor | None = None) -> None:
+    """The image with its true boxes. A shading [L] in 0..1 dims the patches where it is low."""
+    pixels = np.asarray(sample.load(), float)
+    if shading is not None:
+        grid = math.isqrt(len(shading))
+        cell = np.ones((len(pixels) // grid,) * 2)
+        pixels *= 0.15 + 0.85 * np.kron(shading.view(grid, grid).numpy(), cell)[..., None]
+    axes.imshow(pixels.astype(np.uint8))
+    for x0, y0, x1, y1 in sample.boxes:
+        axes.add_patch(Rectangle((x0, y0), x1 - x0, y1 - y0, fill=False, color="white"))
+    axes.set_title(title, size=10)
+    axes.set(xticks=[], yticks=[])
+
+
+@torch.no_grad()
+def show_scores(axes: Axes, arm: Arm, name: str) -> None:
+    """The last task's first test image, bright where the detector scores a lesion."""
+    method, trunk, scores = arm
+    sample = method.tasks[-1].test[0]
+    logits = method(trunk([View(sample, method.options.size)]), -1).logits[0, :, 0]  # [L]
+    p = logits.sigmoid().cpu()
+    show(axes, sample, f"{name}\nAP {scores['score']:.0f} over all tasks scored", p / p.max())
+
+
+@saved("ipg", "IPG: after a long stream, CCPKI makes a prompt from one image in one step")
+def ipg_figure(figure: Figure, arms: list[Arm]) -> None:
+    first, *panels = figure.subplots(1, 4)
+    show(first, arms[0][0].tasks[-1].train[0], "The last task's one labelled image")
+    for axes, arm, name in zip(panels, arms, ["IPG", "Plain prompts", "IPG, fed noise"]):
+        show_scores(axes, arm, name)
 
 
 @torch.no_grad()
@@ -93,7 +92,8 @@ def attention_weights(module: PromptAttention, lengths: list[int]) -> Tensor:
     the values carry both through unchanged, and the keys ignore them.
     """
     torch.manual_seed(0)
-    D, attn = _SHAPE.width, Attention(_SHAPE)
+    D = 32
+    attn = Attention(Shape(D, depth=1, heads=2, hidden=D))
     attn.k.weight[:, :2] = 0
     attn.add_module("norm", nn.Identity())
     attn.v.weight.copy_(torch.eye(D))
@@ -104,71 +104,36 @@ def attention_weights(module: PromptAttention, lengths: list[int]) -> Tensor:
     return torch.stack([module(attn, x, f[:, :L], p)[0, :, :2].mean(0) for L in lengths])
 
 
-def dpa_figure() -> None:
+@saved("dpa", "DPA: under PA many tokens drown a prompt, and under DPA they cannot")
+def dpa_figure(figure: Figure, arms: list[Arm]) -> None:
     lengths = [round(L) for L in np.geomspace(10, 10_000, 13)]
-    decoupled = DecoupledPromptAttention(_SHAPE.width)
+    decoupled = DecoupledPromptAttention(32)
     nn.init.constant_(decoupled.lam, 0.5)
-    modules = {"PA (Eq. 10)": PromptAttention(_SHAPE.width), "DPA, λ = 0.5 (Eq. 13)": decoupled}
-    figure = Figure(figsize=(9, 4), layout="constrained")
-    left, right = figure.subplots(1, 2)
-    for name, module in modules.items():
+    curve, first, second = figure.subplots(1, 3)
+    for name, module in [
+        ("DPA, λ = 0.5 (Eq. 13)", decoupled),
+        ("PA (Eq. 10)", PromptAttention(32)),
+    ]:
         on_prompt, on_tokens = attention_weights(module, lengths).numpy().T
-        left.loglog(lengths, 100 * on_prompt / (on_prompt + on_tokens), "o-", label=name)
-        right.semilogx(lengths, on_tokens, "o-")
-    left.set(xlabel="tokens beside the 10 prompts", ylabel="the prompts' share of attention (%)")
-    left.yaxis.set_major_formatter("{x:g}")
-    left.legend()
-    right.set(xlabel="tokens beside the 10 prompts", ylabel="weight left to the pretrained term")
-    right.set_ylim(0, 1.05)
-    note = "Random tokens and weights. λ starts at 0 and is learned; here it is set by hand."
-    _save(figure, "dpa.png", "Under PA many tokens drown a prompt; under DPA they cannot", note)
+        curve.loglog(lengths, 100 * on_prompt / (on_prompt + on_tokens), "o-", label=name)
+    curve.set(xlabel="tokens beside 10 prompts", ylabel="the prompts' share of attention (%)")
+    curve.set_title("Before training, on random tokens", size=10)
+    curve.yaxis.set_major_formatter("{x:g}")
+    curve.legend()
+    show_scores(first, arms[0], "Trained with DPA")
+    show_scores(second, arms[1], f"With PA, whose prompts get {arms[1][2]['share_v']:.0f}%")
 
 
-def _on_lesion(sample: Sample, grid: int) -> Tensor:
-    """1 for each patch that a lesion's box touches, [L]."""
-    marked = torch.zeros(grid, grid)
-    for x0, y0, x1, y1 in (grid * sample.boxes / (sample.size * 2)).astype(int):
-        marked[y0 : y1 + 1, x0 : x1 + 1] = 1
-    return marked.flatten()
-
-
-def recursion_trace() -> tuple[Image.Image, Trace, Tensor]:
-    """A fundus phantom, its noiseless trace [K, L], and which of its patches hold a lesion [L]."""
-    torch.manual_seed(0)
-    sample = next(s for s in phantom("dr/idrid").splits["train"] if s.labels == (3,))
-    image, grid, D, K = sample.load(), 16, _SHAPE.width, 3
-    h, lesion = _tokens([image], grid), _on_lesion(sample, grid)
-    block, recursion = Block(_SHAPE).requires_grad_(False), Recursion(D, K, Gate(D, K))
-    recursion.eval()  # no noise, so that the shares it is trained to are the ones drawn
-    optimizer = torch.optim.Adam(recursion.parameters(), 0.03)
-    for _ in range(100):
-        optimizer.zero_grad()
-        trace = recursion(block, h)[1]
-        missed = -trace.gate[..., lesion == 1].clamp(min=1e-6).log().mean()
-        (missed + 100 * rate_loss(trace, 0.5)).backward()
-        optimizer.step()
-    with torch.no_grad():
-        trace = recursion(block, h)[1]
-    return image, Trace(trace.active[0], trace.gate[0]), lesion
-
-
-def recursion_figure() -> None:
-    image, trace, _ = recursion_trace()
-    (K, L), grid = trace.active.shape, math.isqrt(trace.active.shape[1])
-    figure = Figure(figsize=(12, 3.3), layout="constrained")
-    *panels, last = figure.subplots(1, K + 2)
-    for k, (axes, m) in enumerate(zip(panels, [torch.ones(L), *trace.active])):
-        kept = np.kron(m.view(grid, grid).numpy(), np.ones((image.width // grid,) * 2))[..., None]
-        axes.imshow(np.where(kept, np.asarray(image), 200 + np.asarray(image) // 8))
-        axes.set_title(f"step {k}: {int(m.sum())} active" if k else f"all {L} tokens", size=10)
-        axes.set(xticks=[], yticks=[])
-    depth = trace.active.sum(0).view(grid, grid).numpy()
-    shading = last.imshow(depth, cmap=colormaps["Blues"].resampled(K + 1), vmin=-0.5, vmax=K + 0.5)
-    last.set(xticks=[], yticks=[])
-    last.set_title("steps taken", size=10)
-    figure.colorbar(shading, ax=last, ticks=range(K + 1), shrink=0.7)
-    note = (
-        "Phantom fundus, random features. This toy gate is told where the lesions are; "
-        "ToRe's has only the image's label to learn from."
-    )
-    _save(figure, "recursion.png", "Tokens leave the loop, and never return (R1)", note)
+@saved("recursion", "Recursion: told only each image's label, the gate finds the lesion")
+def recursion_figure(figure: Figure, arms: list[Arm]) -> None:
+    (method, trunk, scores), plain, random = arms
+    sample = next(sample for sample in method.tasks[0].test if len(sample.boxes))
+    ((*_, prediction),) = answer(method, [sample], trunk)
+    active, gate = prediction.trace  # [K, L] each
+    first, *steps, last = figure.subplots(1, len(active) + 2)
+    rivals = f"LoRA alone {plain[2]['score']:.0f}, a random gate {random[2]['score']:.0f}"
+    show(first, sample, f"Macro-F1 {scores['score']:.0f}\n{rivals}")
+    for k, (axes, m) in enumerate(zip(steps, active), 1):
+        show(axes, sample, f"Step {k}: {int(m.sum())} of {len(m)} tokens (R1)", m)
+    odds = gate[0].logit(1e-4).softmax(-1)
+    show(last, sample, "What the head reads (R3)", odds / odds.max())

@@ -39,6 +39,7 @@ FURTHER = 3  # rungs by which a search goes on while its best rate lies at an en
 SEARCH_SEED = 1000  # and the next ones; no verdict rests on these
 CLASSIFICATION = ("dr", "amd", "multilabel")
 REFERENCES = {"sam": SAM, "sam-memory": SAMWithMemory}  # arms that train.py does not have
+OF_THE_TRUNK = "backbone size corner routing_height device precision quantize cache cache_gb"
 Scores = dict[str, Any]
 
 
@@ -98,8 +99,7 @@ def _trunk(kind: Kind, options: Options, top: int) -> Trunk:
 def train(cell: Cell) -> tuple[Method, Trunk, Scores]:
     """One run through the lesson's loop, with no run folder."""
     method_class, options, tasks = prepared(cell)
-    shared = ("backbone", "size", "device", "precision", "cache", "cache_gb", "routing_height")
-    frozen = Options(**{name: getattr(options, name) for name in shared})
+    frozen = Options(**{name: getattr(options, name) for name in OF_THE_TRUNK.split()})
     trunk = _trunk(tasks[0].kind, frozen, method_class.top_blocks(options))
     torch.manual_seed(seed_of(options.seed))
     method = _asking_for(cell.trial.caption, method_class)(trunk.model, options)

@@ -1,7 +1,7 @@
 """Three problems, each built to have the difficulty that one idea answers.
 
 All show spots on a mottled ground, in the style that the tiny backbone was pretrained on. A seed
-draws a whole new problem: its colours as well as its images.
+draws new images and, for the detector, new hues.
 """
 
 import colorsys
@@ -31,8 +31,8 @@ def lookalikes(seed: int, count: int = 120, scored: int = 12) -> list[Task]:
     ]
 
 
-def crowds(seed: int, count: int = 6, side: int = 2 * SIDE) -> list[Task]:
-    """For DPA, prompts drowned: the same question on larger images, with four times the tokens."""
+def crowds(seed: int, count: int = 2, side: int = 192) -> list[Task]:
+    """For DPA, prompts drowned: the same question on larger images, among 144 tokens."""
     return [_find_the_hue(f"crowds-{seed}-{i}", 4, 8, side, 6) for i in range(count)]
 
 
@@ -47,33 +47,33 @@ def _find_the_hue(name: str, shots: int, tests: int, side: int, others: int) -> 
     return Task(name, "detection", "phantom", ["lesion"], ["lesion"], **about)  # type: ignore
 
 
-def specks(seed: int, images: int = 200, tests: int = 120, side: int = 224) -> list[Task]:
-    """For the recursion, rare small lesions: one speck among 20 to 40 harmless ones, or none.
+def specks(seed: int, images: int = 96, tests: int = 60) -> list[Task]:
+    """For the recursion, rare small lesions: one speck among 10 to 20 larger spots, or none.
 
-    Half of the images are healthy. The lesion covers about one of 196 patches, and its hue is its
-    class.
+    A third of the images are healthy. The speck is smaller than one of the 144 patches, and its
+    hue, which no harmless spot has, is its class.
     """
-    rng, samples = Random(f"specks-{seed}"), []
-    start = rng.random()
+    rng, samples, side = Random(f"specks-{seed}"), [], 192
     for i in range(images + tests):
-        label = (0, 1, 0, 2)[i % 4]
-        lesion = [start + (0.65, 0.85)[label - 1]] if label else []
-        hues = lesion + [start + rng.uniform(0, 0.5) for _ in range(rng.randint(20, 40))]
-        spots = _scatter(rng, side, hues, (5, 7))
-        samples.append(_sample(f"specks-{seed}/{i}", side, spots, len(lesion), (label,)))
-    names = ["healthy", "lesion A", "lesion B"]
+        lesion = _scatter(rng, side, [[], [0.0], [0.78]][i % 3], (5, 6))
+        hues = [rng.uniform(0.17, 0.55) for _ in range(rng.randint(10, 20))]
+        spots = _scatter(rng, side, hues, (7, 12), lesion)
+        samples.append(_sample(f"specks-{seed}/{i}", side, spots, len(lesion), (i % 3,)))
+    names = ["healthy", "red lesion", "purple lesion"]
     train, test = samples[:images], samples[images:]
     return [Task("specks", "classification", "phantom", names, names, train=train, test=test)]
 
 
-def _scatter(rng: Random, side: int, hues: Sequence[float], radii: tuple[int, int]) -> list[Spot]:
-    """A spot of each hue, none touching another."""
-    spots: list[Spot] = []
-    while len(spots) < len(hues):
+def _scatter(
+    rng: Random, side: int, hues: list[float], radii: tuple[int, int], first: Sequence[Spot] = ()
+) -> list[Spot]:
+    """The first spots and then one of each hue, none touching another."""
+    spots, left = list(first), list(hues)
+    while left:
         r = rng.uniform(*radii)
         x, y = rng.uniform(r, side - r), rng.uniform(r, side - r)
         if all(math.hypot(x - u, y - v) > r + s + 1 for u, v, s, _ in spots):
-            spots.append((x, y, r, hues[len(spots)] % 1))
+            spots.append((x, y, r, left.pop(0) % 1))
     return spots
 
 
