@@ -12,7 +12,7 @@ vector mends both:
 
     DPA = Attn(f -> x) + λ ⊙ Attn(p -> x),    λ starts at 0                          Eq. 13
 
-Run `python dpa.py` to see the prompt's share under each.
+Run `python dpa.py` to see the prompt's share under each, and what each learns.
 """
 
 import math
