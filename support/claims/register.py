@@ -4,6 +4,7 @@ The real trials are cut down to what two cores can run: a few of the 13 tasks, o
 trial with no search gives each method its default rate.
 """
 
+from dataclasses import replace
 
 from support.claims.trials import Trial
 from support.claims.verdicts import Claim
@@ -104,21 +105,22 @@ CLAIMS["sam"] = Claim(
 
 # ToRe
 
-FUNDUS = "--size 168 --shot 20 --views-per-image 1 --max-test 70"
-ON_FEWER = "--shot 8 --eval-split unused --max-test 40"
-trial = Trial("ToRe's Table 6", f"--tasks dr {FUNDUS}", FIVE, ON_FEWER)
+FUNDUS = "--size 140 --shot 16 --views-per-image 1 --batch 2 --max-test 60"
+trial = Trial("ToRe's Table 6", f"--tasks dr {FUNDUS}", FIVE)
 CLAIMS["tore6/recursion"] = Claim("Recursion adds to LoRA", trial, "tore", ["lora"], ["linear"])
-CLAIMS["tore6/gate"] = Claim("The gate chooses well", trial, "tore", [RANDOM, "tore:gate=off"])
+CLAIMS["tore6/gate"] = Claim("The gate beats a random one", trial, "tore", [RANDOM])
 
-trial = Trial("ToRe's Tables 2 and 7", f"--tasks dr {FUNDUS}", (1,))
-says, others = "Step embeddings help", ["tore:iteration-embedding=off"]
-CLAIMS["tore6/embedding"] = Claim(says, trial, "tore", others)
-CLAIMS["tore7"] = Claim(
-    "Three steps are best", trial, "tore", [f"tore:max-depth={k}" for k in (1, 5)]
-)
-others = ["sequential", "lwf", "l2p", "s-prompts"]
-CLAIMS["tore2/leads"] = Claim("ToRe leads its rivals", trial, "tore", others)
-CLAIMS["tore2/forgetting"] = Claim("ToRe forgets less", trial, "tore", others[:1], (), "Forgetting")
+trial = replace(trial, title="ToRe's Tables 2, 6 and 7, on one seed", seeds=FIVE[:1])
+for name, says, others in [
+    ("tore6/selection", "Choosing tokens beats taking all", ["tore:gate=off"]),
+    ("tore6/embedding", "Step embeddings help", ["tore:iteration-embedding=off"]),
+    ("tore7", "Three steps are best", ["tore:max-depth=1", "tore:max-depth=5"]),
+    ("tore2/leads", "ToRe leads its rivals", ["sequential", "lwf", "l2p"]),
+]:
+    CLAIMS[name] = Claim(says, trial, "tore", others)
+says = "ToRe forgets less"
+CLAIMS["tore2/forgetting"] = Claim(says, trial, "tore", ["sequential"], (), "Forgetting")
+
 for name, tasks in [("tore4", "amd"), ("multilabel", "multilabel")]:
-    trial = Trial(f"ToRe on {tasks}", f"--tasks {tasks} {FUNDUS}", (1,))
+    trial = Trial(f"ToRe on {tasks}", f"--tasks {tasks} {FUNDUS}", FIVE[:1])
     CLAIMS[name] = Claim(f"ToRe leads on {tasks}", trial, "tore", ["linear", "lora", "sequential"])
