@@ -8,6 +8,8 @@ from typing import Any
 
 import options as lesson
 from baselines.ablations import CONTEXTS, GATES, SCALES
+from baselines.single import Single
+from baselines.tuning import Sequential
 from data import InputError, Kind
 from support.command import Parser
 
@@ -206,7 +208,8 @@ class _Flags:
     routing_height: float | None = _option(None, "the share of the blocks below the layer that "
                                            "routing reads (default: 0.5; classification 0.75; "
                                            "papers: 1)", type=SHARE)
-    quantize: bool = _on_off(False, "let --precision auto take int8 on a CPU without bf16")
+    quantize: bool = _on_off(False, "let --precision auto take int8 on a CPU without bf16 "
+                             "(default: on for idpa+)")
     projection_rank: int = _option(_LESSON.projection_rank,
         "the rank of what CCPKI's W_k and W_v learn; 0 is full", type=_number(int, 0, 1024))
     pooling: str = _option(_LESSON.pooling, "how the head weights the patches",
@@ -214,6 +217,8 @@ class _Flags:
     refit: bool = _on_off(_LESSON.refit, "fit the head again when the expert is trained")
     corner: bool = _on_off(False, "give a small image the pretrained positions of a large one's "
                            "corner, in place of resampled ones (default: on for idpa+)")
+    look_twice: bool = _on_off(True, "idpa+: outline the best boxes again, enlarged; it needs "
+                               "--outlines on")
 
 
 class Options(_Flags, lesson.Options):
@@ -237,7 +242,7 @@ GROUPS = {  # of --help
     "training": "recipe lr epochs batch views_per_image min_views max_views zoom rows",
     "iDPA": "ipg dpa transfer sites gamma instances prompt_length context scale "
             "projection_rank",
-    "idpa+": "corner example_queries collage lora tiles voting outlines",
+    "idpa+": "corner example_queries collage lora tiles voting outlines look_twice",
     "ToRe": "max_depth gate iteration_embedding rate rank insert pooling refit",
 }
 # fmt: on
@@ -260,6 +265,9 @@ def completed(given: dict[str, Any], kind: Kind, method: Any) -> Options:
     pretrained = given.get("backbone", "pretrained") == "pretrained"
     if not pretrained:
         values["size"] = 128
+    tunes = kind == "detection" and issubclass(method, Sequential | Single)
+    if tunes and given.get("backbone") == "tiny":  # its weights know less, and must move further
+        values["lr"] = round(10 * values["lr"], 9)
     if given.get("recipe") == "paper":  # both papers route by one key, on the last layer
         values |= {"keys": 1, "directions": 0, "routing_height": 1.0}
         values |= {"tune_blocks": 12 if pretrained else 6}

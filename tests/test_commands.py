@@ -118,6 +118,15 @@ def test_recipe_paper_keeps_tores_own_rate_and_layers_and_routes_on_the_last_lay
     torch.testing.assert_close(model.trunk(images)[1], wanted)
 
 
+def test_fine_tuning_has_a_higher_rate_on_the_tiny_detector_unless_one_is_given():
+    def rate(method, **given):
+        return completed(given, "detection", METHODS[method]).lr
+
+    assert [rate("sequential"), rate("sequential", backbone="tiny")] == [3e-5, 3e-4]
+    assert rate("sequential", backbone="tiny", lr=1e-5) == 1e-5
+    assert rate("idpa", backbone="tiny") == rate("idpa")
+
+
 def test_a_class_name_cannot_move_the_cursor(capsys):
     detection_folder(Path("a"), RED, ("\x1b[2Jspot",), 1, 1)
     survey.main(["a"])
