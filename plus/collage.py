@@ -51,8 +51,8 @@ class Collage(View):
             size = max(x1 - x0, 1), max(y1 - y0, 1)
             image.paste(paste.source.image().resize(size), (x0, y0), fade.resize(size))
         changes = ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color
-        for change, factor in zip(changes, self.colour):
-            image = change(image).enhance(factor)
+        for change, by in zip(changes, self.colour):
+            image = change(image).enhance(by)
         return image
 
     def objects(self) -> tuple[list[str], np.ndarray]:
@@ -61,18 +61,18 @@ class Collage(View):
         return names + [paste.name for paste in self.pastes], np.vstack([boxes, *pasted])
 
 
-def _scaled(box: np.ndarray, factor: float) -> np.ndarray:
-    centre, half = (box[:2] + box[2:]) / 2, factor * (box[2:] - box[:2]) / 2
+def _scaled(box: np.ndarray, by: float) -> np.ndarray:
+    centre, half = (box[:2] + box[2:]) / 2, by * (box[2:] - box[:2]) / 2
     return np.concatenate([centre - half, centre + half])
 
 
-def _factor(largest: float, rng: random.Random) -> float:
+def factor(largest: float, rng: random.Random) -> float:
     return largest ** rng.uniform(-1, 1)
 
 
 def close_up(donor: Donor, span: float, rng: random.Random) -> View:
     """A window of about `span` of the image, with the object somewhere in it."""
-    scale, aspect = span * _factor(1.4, rng), _factor(1.12, rng)
+    scale, aspect = span * factor(1.4, rng), factor(1.12, rng)
     size = np.array([scale * aspect, scale / aspect]).clip(0, 1)
     centre = (donor.box[:2] + donor.box[2:]) / 2
     corner = (centre - size * [rng.uniform(0.1, 0.9) for _ in "xy"]).clip(0, 1 - size)
@@ -91,8 +91,8 @@ def collage(view: View, donors: list[Donor], rng: random.Random) -> Collage:
     for _ in range(4 * PASTES):
         donor = rng.choice(donors)
         window = _scaled(donor.box, MARGIN)
-        size = (window[2:] - window[:2]) / span * _factor(RESIZE, rng)
-        size *= [_factor(STRETCH, rng) for _ in "xy"]
+        size = (window[2:] - window[:2]) / span * factor(RESIZE, rng)
+        size *= [factor(STRETCH, rng) for _ in "xy"]
         if len(pastes) == PASTES or (size > high - low).any():
             continue
         corner = low + (high - low - size) * [rng.random(), rng.random()]
@@ -105,5 +105,5 @@ def collage(view: View, donors: list[Donor], rng: random.Random) -> Collage:
         if len(source.objects()[0]) == 1:  # or the margin would bring an unlabelled neighbour
             taken.append(where)
             pastes.append(Paste(source, tuple(where.tolist()), donor.name))
-    colour = tuple(_factor(TINT, rng) for _ in range(3))
+    colour = tuple(factor(TINT, rng) for _ in range(3))
     return Collage(view.sample, view.side, view.task, view.window, view.flip, tuple(pastes), colour)

@@ -1,8 +1,9 @@
 """idpa+, put together: iDPA with a LoRA, and with the additions of the files beside this one."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import islice
 
 import numpy as np
 import torch
@@ -12,10 +13,10 @@ from continual import Groups
 from data import Batch, Prediction, Task, View, area, augment, seed_of, training_views
 from glip_mini import Detector, suppress
 from methods import IDPA, PromptExpert
-from plus import outlines
+from plus import outlines, second_look
 from plus.collage import Donor, close_up, collage
 from plus.examples import directions
-from plus.tiling import SMALL, guesses, tile_span, tiles
+from plus.tiling import SMALL, SMALL_IN_CORNER, guesses, tile_span, tiles
 from plus.voting import vote
 from recursion import with_lora
 from support.options import Options
@@ -32,6 +33,11 @@ def thinned(views: list[View]) -> list[View]:
     return [v for shot in shots for v in [v for v in views if v.sample is shot][:: 1 + EXTRA_VIEWS]]
 
 
+def donors_of(task: Task, side: int) -> list[Donor]:
+    whole = [View(sample, side, task) for sample in task.train]
+    return [Donor(view, name, box) for view in whole for name, box in zip(*view.objects())]
+
+
 class PlusExpert(PromptExpert):
     def __init__(self, model: Detector, options: Options, task: Task) -> None:
         super().__init__(model, options)
@@ -40,13 +46,15 @@ class PlusExpert(PromptExpert):
         self.register_buffer("tiles", torch.tensor(1))  # per side
         if options.outlines:
             self.register_buffer("outline", torch.zeros(0, 0))  # a ridge regression's weights
+        if options.outlines and options.look_twice:
+            self.register_buffer("close_outline", torch.zeros(0, 0))  # and those for crops
 
     def block(self, layer: int, block: Block, x: Tensor) -> Tensor:
         return super().block(layer, self.blocks[layer] if self.blocks else block, x)  # type: ignore[arg-type]
 
 
 class IDPAPlus(IDPA):
-    defaults = {"epochs": 2, "projection_rank": 8}
+    defaults = {"epochs": 2, "projection_rank": 8, "size": 384, "corner": True, "quantize": True}
     options: Options
 
     def __init__(self, model: Detector, options: Options) -> None:
@@ -58,11 +66,11 @@ class IDPAPlus(IDPA):
 
     def views(self, task: Task, stream: Sequence[Task], trunk: Trunk) -> list[View]:
         options, views = self.options, training_views(task, self.options)
-        whole = views[: len(task.train)]
-        donors = [Donor(view, name, box) for view in whole for name, box in zip(*view.objects())]
+        whole, donors = views[: len(task.train)], donors_of(task, options.size)
         typical = np.median(area(np.array([donor.box for donor in donors]))) ** 0.5
         patches = typical * options.size / self.model.vit.patch
-        fitting = (n for n in (1, 2) if patches / tile_span(n) >= SMALL)
+        small = SMALL_IN_CORNER if options.corner else SMALL
+        fitting = (n for n in (1, 2) if patches / tile_span(n) >= small)
         per_side = next(fitting, 3) if options.tiles else 1
         self.experts[-1].tiles.fill_(per_side)
         for i in range(EXTRA_VIEWS * min(len(views), options.max_views)):
@@ -85,12 +93,19 @@ class IDPAPlus(IDPA):
         names = self.tasks[-1].names
         return directions(self.model, trunk.batches(views), names, self.head(-1)(names))
 
+    @torch.no_grad()
     def end(self, views: list[View], trunk: Trunk) -> None:
-        if self.fine:
-            task = self.tasks[-1]
-            weights = outlines.fit(self.fine, training_views(task, self.options), task.names)
-            self.experts[-1].outline = weights.to(self.model.device)
         super().end(views, trunk)
+        if not self.fine:
+            return
+        task, expert, options = self.tasks[-1], self.experts[-1], self.options
+        own, few = training_views(task, options), min(trunk.batch_size, 16)
+        expert.outline = outlines.fit(self.fine, self._for_outlines(own, -1), task.names, few)
+        if options.look_twice:
+            wrong = list(second_look.mistakes(self._seen(views[-len(own) :], -1, trunk)))
+            side, seed = second_look.GRID * self.fine.patch, seed_of(options.seed, "crops")
+            crops = second_look.training_crops(donors_of(task, side), wrong, len(own), side, seed)
+            expert.close_outline = outlines.fit(self.fine, crops, task.names, 4 * few)
 
     def classes(self, task: int) -> Tensor:
         own = dict(zip(self.tasks[task].names, self.experts[task].examples))
@@ -98,22 +113,54 @@ class IDPAPlus(IDPA):
         return torch.stack([f + own.get(name, 0) for name, f in zip(self.names(task), f_t)])
 
     def predict(self, batch: Batch, task: int, trunk: Trunk) -> list[Prediction]:
-        per_side, predictions = int(self.experts[task].tiles), []
+        """Each model sees the whole batch at once. Only the boxes are merged image by image."""
+        per_side, looks = int(self.experts[task].tiles), []
         for view in batch.views:
-            mirrored = self.options.voting and self.tasks[task].mirror
-            looks = [view, replace(view, flip=True)] if mirrored else [view]
+            looks.append(view)
+            looks += [replace(view, flip=True)] * (self.options.voting and self.tasks[task].mirror)
             looks += tiles(view, per_side) if per_side > 1 else []
-            found: list[tuple[Tensor, Tensor]] = []
-            for part in trunk.batches(looks):
-                found += map(guesses, part.views, *(x.cpu() for x in self(part, task)))
-            scores, boxes = map(torch.cat, zip(*found))
-            merge = vote if self.options.voting else suppress
-            predictions.append(self.outlined(merge(scores, boxes, self.names(task)), view, task))
-        return predictions
+        each, found = len(looks) // len(batch.views), []
+        seen = (guesses(*look) for look in self._seen(looks, task, trunk, each))
+        merge = vote if self.options.voting else suppress
+        for _ in batch.views:
+            scores, boxes = map(torch.cat, zip(*islice(seen, each)))
+            found.append(merge(scores, boxes, self.names(task)))
+        return self._outlined(found, batch.views, task, trunk.batch_size)
+
+    def _seen(
+        self, views: Sequence[View], task: int, trunk: Trunk, least: int = 1
+    ) -> Iterator[tuple[View, Tensor, Tensor]]:
+        """Each view with its logits and boxes, which reach the CPU in one copy a batch."""
+        for part in trunk.batches(views, max(least, trunk.batch_size)):
+            rows = torch.cat(self(part, task), -1).cpu()
+            yield from zip(part.views, rows[..., :-4], rows[..., -4:])
 
     def outlined(self, found: Prediction, view: View, task: int) -> Prediction:
+        return self._outlined([found], [view], task, 1)[0]
+
+    def _outlined(
+        self, found: list[Prediction], views: Sequence[View], task: int, at_once: int
+    ) -> list[Prediction]:
         if not self.fine:
             return found
-        maps = outlines.class_maps(self.fine(view), self.experts[task].outline.cpu())
-        own = dict(zip(self.tasks[task].names, maps))  # another task's class stands out nowhere
-        return outlines.outlined(found, torch.stack([own.get(n, 0 * maps[0]) for n in found.names]))
+        expert, names, own = self.experts[task], found[0].names, self.tasks[task].names
+        # [own classes, C]: another task's class stands out nowhere
+        to_names = torch.tensor([[float(a == b) for b in names] for a in own]).to(expert.outline)
+        maps = self.fine.maps(self._for_outlines(views, task), expert.outline @ to_names, at_once)
+        once = list(map(outlines.outlined, found, maps))
+        if not self.options.look_twice:
+            return [image.ranked(names) for image in once]
+        side, rows = second_look.GRID * self.fine.patch, list(map(second_look.worth_a_look, once))
+        crops = [
+            [second_look.crop(view, box, side) for box in image.boxes[best].double().numpy()]
+            for view, image, best in zip(views, once, rows)
+        ]
+        flat, weights = [crop for some in crops for crop in some], expert.close_outline @ to_names
+        close = self.fine.maps(flat, weights, second_look.LOOKS * at_once)
+        twice = map(second_look.looked_at, once, rows, crops, close.split(list(map(len, rows))))
+        return [image.ranked(names) for image in twice]
+
+    def _for_outlines(self, views: Sequence[View], task: int) -> list[View]:
+        assert self.fine
+        large = self.options.look_twice and int(self.experts[task].tiles) == 1
+        return [replace(view, side=self.fine.coarse if large else self.fine.side) for view in views]

@@ -7,9 +7,10 @@ gives a map per class. Each box's edges move to where its map falls off, and a b
 stand out from its surroundings loses score.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import partial
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -24,7 +25,9 @@ from support.options import Options
 from transformer import as_map
 
 SIDE = 448  # pixels: 32 × 32 patches
+COARSE = 280  # is enough for large objects, if the best of them get a second look
 HEIGHTS = (0.5, 0.75, 1.0)  # the layers that are read, as shares of the ViT's depth
+LOWER = (0.25, 0.5, 0.75)  # under --look-twice: they know edges better, and cost a quarter less
 PENALTY = 0.2  # on standardised features
 FINE = 4  # cells to a patch's side, in which areas are measured
 SURROUND = 1.5  # a box is compared with this many times its size, and a patch more
@@ -37,27 +40,38 @@ class Patches:
     """The second frozen model. It is no nn.Module, so that no pool stores it."""
 
     def __init__(self, options: Options) -> None:
-        self.side = SIDE if options.backbone == "pretrained" else options.size
+        self.side, self.coarse = (
+            (SIDE, COARSE) if options.backbone == "pretrained" else (options.size, options.size)
+        )
         own = replace(options, weights=None, size=self.side)
         if options.backbone == "pretrained":  # --weights is the detector's, so it is no remedy here
             remedy = "copy its folder into the hub's cache with cp -rL, or use --outlines off"
             own = replace(own, weights=str(download("classification", remedy)))
         self.model = load_backbone("classification", own, top=0)
-        self.grid = self.side // self.model.vit.patch
-        self._features = shelved(self._compute, self.model, HEIGHTS, options)
+        self.patch = self.model.vit.patch
+        heights, depth = LOWER if options.look_twice else HEIGHTS, self.model.vit.shape.depth
+        self.read = [round(height * depth) for height in heights]
+        self._features = shelved(self._compute, self.model, heights, options)
 
-    def __call__(self, view: View) -> Tensor:
-        """-> [L, D], the layers side by side, on the CPU."""
-        return self._features(replace(view, side=self.side).pixels()[None])[0].cpu()
+    def __call__(self, views: Sequence[View], at_once: int) -> Iterator[Tensor]:
+        """Views of one size -> batches [B, L, D], the layers side by side."""
+        with ThreadPoolExecutor(min(at_once, 16)) as threads:
+            for start in range(0, len(views), at_once):
+                pixels = threads.map(lambda view: view.pixels(), views[start : start + at_once])
+                yield self._features(torch.stack(list(pixels)))
+
+    def maps(self, views: Sequence[View], weights: Tensor, at_once: int) -> Tensor:
+        """-> [views, C, grid, grid], on the CPU."""
+        return torch.cat([class_maps(x, weights) for x in self(views, at_once)]).cpu()
 
     @torch.no_grad()
     def _compute(self, pixels: Tensor) -> Tensor:
         model, layers = self.model, []
         with model.autocast():
             x = model.vit.tokens(model.normalised(pixels.to(model.device).permute(0, 3, 1, 2)))
-            for block in model.vit.blocks:
+            for block in model.vit.blocks[: self.read[-1]]:
                 layers.append(x := block(x))
-        read = [layers[round(height * len(layers)) - 1][:, 1:] for height in HEIGHTS]
+        read = [layers[depth - 1][:, 1:] for depth in self.read]
         return F.layer_norm(torch.stack(read, 2), (model.width,)).flatten(2)
 
 
@@ -71,31 +85,33 @@ def ellipses(view: View, names: list[str], grid: int) -> Tensor:
     return F.avg_pool2d(inside.float(), FINE).flatten(1).T
 
 
-def fit(patches: Patches, views: Sequence[View], names: list[str]) -> Tensor:
-    """A task's regression. It holds one view at a time, so the targets are drawn twice."""
-    target = partial(ellipses, names=names, grid=patches.grid)
-    share = torch.stack([target(view).mean(0) for view in views]).mean(0)
-    return ridge(((patches(view), target(view)) for view in progress(views, "outlines")), share)
+def fit(patches: Patches, views: Sequence[View], names: list[str], at_once: int) -> Tensor:
+    """A task's regression. It holds the features of one batch at a time."""
+    targets = torch.stack([ellipses(view, names, view.side // patches.patch) for view in views])
+    batches = targets.to(patches.model.device).split(at_once)
+    pairs = progress(zip(patches(views, at_once), batches), "outlines", len(batches))
+    weights = ridge(((x.flatten(0, 1), y.flatten(0, 1)) for x, y in pairs), targets.mean((0, 1)))
+    return weights.to(patches.model.device)
 
 
 def ridge(pairs: Iterable[tuple[Tensor, Tensor]], share: Tensor) -> Tensor:
-    """Per view, features [L, D] and targets [L, C] -> weights and, last, a bias: [D + 1, C].
+    """Batches of features [L, D] and targets [L, C] -> weights and, last, a bias: [D + 1, C].
 
     Objects are rare, so their patches weigh 1 / √share, their class's share [C] of all patches.
     """
     xx = xy = torch.zeros((), dtype=torch.float64)
     for x, y in pairs:
         x = F.pad(x, (0, 1), value=1)
-        weighted = x.T * (1 + y @ (share.clamp(min=1e-5) ** -0.5 - 1))  # [D + 1, L]
-        xx, xy = xx + (weighted @ x).double(), xy + (weighted @ y).double()
+        weighted = x.T * (1 + y @ (share.to(y).clamp(min=1e-5) ** -0.5 - 1))  # [D + 1, L]
+        xx, xy = xx + (weighted @ x).cpu().double(), xy + (weighted @ y).cpu().double()
     xx, xy = xx / xx[-1, -1], xy / xx[-1, -1]
     variance = (xx.diag() - xx[-1] ** 2)[:-1] + 1e-3
     return torch.linalg.solve(xx + torch.diag(F.pad(PENALTY * variance, (0, 1))), xy).float()
 
 
 def class_maps(features: Tensor, weights: Tensor) -> Tensor:
-    """-> [C, grid, grid], in 0..1."""
-    return as_map((features @ weights[:-1] + weights[-1]).clamp(0, 1)[None])[0]
+    """[B, L, D] -> [B, C, grid, grid], in 0..1."""
+    return as_map((features @ weights[:-1] + weights[-1]).clamp(0, 1))
 
 
 def refine(maps: Tensor, labels: Tensor, boxes: Tensor) -> tuple[Tensor, Tensor]:
@@ -127,9 +143,23 @@ def refine(maps: Tensor, labels: Tensor, boxes: Tensor) -> tuple[Tensor, Tensor]
     return (boxes + (likely.softmax(0) * moves).sum(0).T).clamp(0, 1), contrast
 
 
-def outlined(found: Prediction, maps: Tensor) -> Prediction:
-    """With moved edges, and the geometric mean of the two opinions as the score."""
+class Outlined(NamedTuple):
+    """An image's boxes, with both opinions of each."""
+
+    labels: Tensor
+    detected: Tensor  # the detector's scores
+    boxes: Tensor
+    contrast: Tensor
+
+    @property
+    def scores(self) -> Tensor:
+        return (self.detected * self.contrast.clamp(min=0.01)).sqrt()  # the geometric mean
+
+    def ranked(self, names: list[str]) -> Prediction:
+        scores, order = self.scores.sort(descending=True)
+        return Prediction(names, self.labels[order], scores, self.boxes[order])
+
+
+def outlined(found: Prediction, maps: Tensor) -> Outlined:
     assert found.boxes is not None
-    boxes, contrast = refine(maps, found.labels, found.boxes)
-    scores, order = (found.scores * contrast.clamp(min=0.01)).sqrt().sort(descending=True)
-    return Prediction(found.names, found.labels[order], scores, boxes[order])
+    return Outlined(found.labels, found.scores, *refine(maps, found.labels, found.boxes))

@@ -62,7 +62,7 @@ def test_ridge_from_running_sums_equals_scikit_learn_on_all_patches():
 def test_a_class_with_no_example_gets_an_empty_map():
     features, targets = torch.randn(2, 16, 5), torch.rand(2, 16, 2) * torch.tensor([1, 0])
     weights = outlines.ridge(zip(features, targets), targets.mean((0, 1)))
-    maps = outlines.class_maps(features[0], weights)
+    maps = outlines.class_maps(features, weights)[0]
     assert maps[0].any() and not maps[1].any()
 
 
@@ -100,7 +100,7 @@ def test_a_box_moves_onto_its_object_and_overtakes_one_on_nothing():
     maps[0, 12:24, 8:20] = 1
     boxes = torch.tensor([[24, 2, 30, 8], [9.5, 10.5, 21.5, 23]]) / 32
     found = Prediction(["a"], torch.tensor([0, 0]), torch.tensor([0.9, 0.3]), boxes)
-    found = outlines.outlined(found, maps)
+    found = outlines.outlined(found, maps).ranked(["a"])
     assert box_iou(boxes[1:], truth) < 0.7 and box_iou(found.boxes[:1], truth) > 0.85
     assert found.boxes[1].numpy() == pytest.approx(boxes[0].numpy(), abs=1e-6)
     assert found.scores[1] == pytest.approx(math.sqrt(0.9 * 0.01))
@@ -138,10 +138,10 @@ def test_with_no_network_the_error_offers_the_switch_and_not_the_detectors_weigh
 def test_one_example_outlines_the_object_in_another_image():
     patches = outlines.Patches(plus_options(backbone="pretrained"))
     shown, new = (
-        View(task.train[0], 64, task)
+        View(task.train[0], 448, task)
         for task in (scene((20, 30, 90, 90)), scene((100, 80, 180, 170), seed=1))
     )
-    weights = outlines.fit(patches, [shown], ["spot"])
-    found = outlines.class_maps(patches(new), weights).flatten() > 0.4
-    truth = outlines.ellipses(new, ["spot"], patches.grid)[:, 0] > 0.5
+    weights = outlines.fit(patches, [shown], ["spot"], 1)
+    found = patches.maps([new], weights, 1).flatten() > 0.4
+    truth = outlines.ellipses(new, ["spot"], 32)[:, 0] > 0.5
     assert (found & truth).sum() / (found | truth).sum() > 0.8

@@ -54,9 +54,8 @@ class FastAttention(Attention):
         H, D = self.heads, x.shape[-1]
         k = self.split(self.k(context)) / math.sqrt(D / H)  # [B, H, keys, d]
         folded_k = torch.einsum("bhkd,hdD->bhkD", k, self.q.weight.view(H, -1, D)).flatten(1, 2)
-        # W_o of a value with all but one head's channels zeroed is that head's share of the output.
-        own_channels = torch.eye(H, device=x.device).repeat_interleave(D // H, 1)  # [H, D]
-        folded_v = self.out(self.v(context)[:, None] * own_channels[:, None]).flatten(1, 2)
+        v, W_o = self.split(self.v(context)), self.out.weight.view(D, H, -1)
+        folded_v = torch.einsum("bhkd,Dhd->bhkD", v, W_o).flatten(1, 2)
         bias = (k * self.q.bias.view(H, 1, -1)).sum(-1).flatten(1)  # [B, H·keys]
         scores = (x @ folded_k.mT + bias[:, None]).unflatten(-1, (H, -1))  # [B, L, H, keys]
         return scores.softmax(-1).flatten(2) @ folded_v

@@ -31,7 +31,7 @@ FIGURES += ["loss.png"]
 _TASK_FIELDS = ["name", "kind", "source", "classes", "names", "multilabel", "origin", "mirror"]
 # What a run did that was stored before these options existed, where that is not their default.
 BEFORE: dict[str, Any] = {"quantize": False, "projection_rank": 8}
-BEFORE |= {"pooling": "mean", "refit": False, "corner": False}
+BEFORE |= {"pooling": "mean", "refit": False, "corner": False, "look_twice": False}
 IMAGE_LISTS = ("shots", "calibrated_on")  # in an operating point: hashes, which results.json omits
 Record = dict[str, Any]
 
