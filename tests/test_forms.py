@@ -95,6 +95,7 @@ STRAYS = {
     "runs/metrics.json": '{"loss": 1}\n{"loss": 0.5}',
     "manifest.json": {"images": ["a.png"]},
     "site.xml": "<!DOCTYPE html><p>",
+    "runs/train.json": '{"loss": 1}\n{"loss": 0.5}',
     "hyp.yaml": "a: [",
     "notes.csv": 'é,"\n1'.encode("cp1252"),
     "train_log.txt": "epoch 1",
@@ -207,10 +208,11 @@ def test_class_folders_are_not_assumed_beside_annotations(tmp_path, files):
         {"labels.json": {"0": "ill", "1": "well"}, "labels.txt": "ill\nwell"},
         {"README.txt": "a.png and b.png are blurred", "md5sums.txt": "1 ill/a.png\n2 ill/b.png"},
         {"ill/a.json": {"EchoTime": 0.03}},
+        {"ill/1.png": SIZE, "log.csv": "epoch,valid\n1,.5", "1_todo.txt": ""},
         {"sites.csv": "id,beds\nNorth,3"},
         {"ill/a_label.png": NOISE, "well/a.png": NOISE[::-1]},
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_class_folders_are_read_beside_other_files(tmp_path, files):
     assert read_folder(put(tmp_path, CLASS_FOLDERS | files)).classes == ["ill", "well"]

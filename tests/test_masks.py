@@ -125,6 +125,10 @@ def photo(seed):
         ("patient{n}/1.png", ["patient{n}/1_mask.png"]),
         ("TCGA_CS_494{n}/s{n}.png", ["TCGA_CS_494{n}/s{n}_mask.png"]),
         ("images/s{n}.png", ["masks/P0{n}/s{n}.png"]),
+        ("1{n}/a.png", ["1{n}/a_mask.png"]),
+        ("a{n}f9/a.png", ["a{n}f9/a_mask.png"]),
+        ("x{n}/image.png", ["x{n}/mask_1.png", "x{n}/mask_2.png"]),
+        ("trainimages/{n}.png", ["trainmasks/{n}.png"]),
         ("case_{n}/imaging.png", ["case_{n}/segmentation.png"]),
         ("s{n}.png", ["s{n}_anno.png"]),
         ("s{n}.png", ["mask_s{n}.png"]),
@@ -147,6 +151,19 @@ def test_folders_that_are_classes(tmp_path, classes):
     for name in classes:
         put(tmp_path, {f"{name}/a.png": SIZE, f"{name}/a_mask.png": mask(1, 0)})
     assert read_folder(tmp_path).classes == list(classes)
+
+
+@pytest.mark.parametrize("layout", ["masks/{}/a.png", "{}_masks/a.png", "a_{}_mask.png"])
+def test_instances_beside_classes_are_boxed_once(tmp_path, layout):
+    files = {layout.format("class"): mask(1, 1), layout.format("instance"): mask(5, 5)}
+    assert boxes(put(tmp_path / "cyst", files | {"a.png": SIZE})) == [("cyst", 8, 8, 56, 40)]
+
+
+def test_kinds_of_mask_are_not_merged_without_a_word(tmp_path):
+    for n in "ab":
+        put(tmp_path, {f"images/{n}.png": SIZE})
+        put(tmp_path, {f"masks/{n}_cup.png": mask(1, 0), f"masks/{n}_disc.png": mask(0, 1)})
+    assert warned(read_folder(tmp_path), "(cup masks, disc masks)")
 
 
 def test_a_models_masks_and_a_deleted_images_mask_are_left_out(tmp_path):

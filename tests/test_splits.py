@@ -133,10 +133,11 @@ def test_lists_give_every_form_its_splits(tmp_path, form, lists):
     "lists",
     [
         {"train_0.txt": "scan 1", "val_0.txt": "scan 2", "train_1.txt": "scan 2"},
+        {"data.yaml": "train: p1\nval: p2"},
         {"splits_final.json": '[{"train": ["scan 1"], "val": ["scan 2"]}]'},
     ],
 )
-def test_folds_are_not_dropped_without_a_word(tmp_path, lists):
+def test_splits_are_not_dropped_without_a_word(tmp_path, lists):
     data = read_folder(put(tmp_path, dict.fromkeys(NAMES, SIZE) | FORMS["coco"] | lists))
     assert list(data.splits) == ["train"] and warned(data, next(iter(lists)))
 
@@ -149,6 +150,7 @@ def test_folds_are_not_dropped_without_a_word(tmp_path, lists):
         (("all/a", "all/b", "all/c"), "path: /old/all\ntrain: [a, b]\nvalidation: c"),
         (("x/a", "x/b", "y/a"), "path: .\ntrain:\n- x/a\n- x/b\nval: [y/a]\ntest:"),
         (("train2012", "val2012", "test2007"), "train: [train2012, val2012]\nval: test2007"),
+        (("Set/A", "Set/B", "Set/C"), "path: ../set\ntrain: [a, b]\nval: .\\c"),
         (("all", "all/more", "all/held"), "train: all\nval: all/held"),
     ],
 )

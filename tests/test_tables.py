@@ -205,6 +205,9 @@ def test_other_names_for_box_columns(tmp_path, header, row):
         ("center_x,center_y,width,height", "9,9,4,4", "boxes need"),
         ("x1,y1,x2,y2,x3,y3,x4,y4", "2,3,12,4,9,9,2,9", "more than two corners"),
         ("a_x,a_y,a_w,a_h,b_x,b_y,b_w,b_h", "2,3,5,5,9,9,5,5", "several boxes"),
+        ("x %,y %,w %,h %", "2,3,10,20", "percent"),
+        ("u,v,radius", "2,3,4\na.png,cyst,9,9,5", "boxes need"),
+        ("x,y,w,h,Rows,Columns", "2,3,10,20,60,80", "says 80 x 60"),
         ("x,y,w,h,rotation", "2,3,10,20,30", "angle"),
         ("x,y,w,h,width,height", "2,3,10,20,80,60", "says 80 x 60"),
         ("xmin,ymin,xmax,ymax,original_width,original_height", "2,3,9,9,80,60", "says 80 x 60"),
@@ -242,6 +245,18 @@ def test_lists_in_cells(tmp_path, both, one, none):
 def test_a_cell_that_is_no_label_is_refused(tmp_path, cell):
     with pytest.raises(InputError, match="line 2: .* is not a class name"):
         read(tmp_path, f'image,label\na,"{cell}"')
+
+
+@pytest.mark.parametrize("column, a, b", [("is_test", 0, 1), ("Usage", "Training", "Test")])
+def test_other_split_columns(tmp_path, column, a, b):
+    dataset = read(tmp_path, f"image,ill,well,{column}\na,1,0,{a}\nb,0,1,{b}")
+    expected = {"train": {"images/a.png": ["ill"]}, "test": {"images/b.png": ["well"]}}
+    assert contents(dataset) == expected
+
+
+def test_a_table_of_mask_files_is_not_one_of_labels(tmp_path):
+    with pytest.raises(InputError, match="'b.png' is an image, not a label"):
+        read(tmp_path, "image,drawn\na.png,b.png", image_column="image")
 
 
 def test_a_class_kept_as_text_by_an_apostrophe(tmp_path):

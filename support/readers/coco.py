@@ -6,10 +6,10 @@ from pathlib import Path
 from data import InputError
 from support.readers.documents import documents, expecting, stated_size
 from support.readers.listing import Box, Entry, Listing, Reading, number, split_named
-from support.readers.shapes import extent, turned
+from support.readers.shapes import extent, is_turn, turned
 
 _MARKS = r'"(images|annotations|categories)"\s*:\s*\['
-_MARKS += r"|\A(.*(annotations|instances).*|train|val|valid|test)\.json\n"
+_MARKS += r"|\A(.*(annotations|instances).*|train|val|valid|test)\.json\n(?!\{.*\}\s*\{)"  # no log
 _OTHER_TASKS = ("captions_", "person_keypoints_")
 
 
@@ -83,7 +83,7 @@ def _box(annotation: dict, entry: Entry, where: str) -> Box:
     if annotation.get("bbox_mode") == 0:  # Detectron2's mark for corners
         return x, y, width, height
     for name in "rotation", "angle":
-        if number(annotation.get(name) or 0, f"{where}, {name}"):
+        if is_turn(annotation.get(name)):
             raise InputError(f"{where}: {name!r} has no agreed unit or pivot; export polygons")
     cvat = annotation.get("attributes")
     degrees = number(isinstance(cvat, dict) and cvat.get("rotation") or 0, f"{where}, rotation")

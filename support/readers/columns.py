@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from support.readers.listing import Listing, some, split_named, words
 from support.readers.sheets import ID, IMAGE, LABEL, Sheet, is_file_name, key
 
+IS_SPLIT = "is(train|test|val)"  # is_valid may as well mean "gradable"
 SLICE = "(slice|frame)(number|index|no|idx)?"
 ANGLE = "(b?box)?(angle|rotation|theta)(deg|degrees|rad|radians)?"
 FLAGS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
@@ -67,7 +68,7 @@ def choose(sheet: Sheet, listing: Listing) -> Columns:
     if found.box:
         found.size = _size(sheet, found.box)
     elif hints.format == "box table" or (
-        not hints.label_column and hints.format != "label table" and _has_coordinates(sheet)
+        not hints.label_column and hints.format != "label table" and _has_coordinates(sheet, image)
     ):
         raise sheet.problem(
             "boxes need the columns xmin, ymin, xmax and ymax, or x, y, width and height, or one "
@@ -82,11 +83,12 @@ def split_columns(sheet: Sheet) -> list[int]:
     """Those named so, and those that hold two splits' names and nothing else."""
     held = [set(map(split_named, sheet.values(i))) for i in range(len(sheet.columns))]
     by_values = [i for i, splits in enumerate(held) if len(splits) > 1 and None not in splits]
-    return sheet.named("split|set|subset|partition") + by_values[: len(by_values) == 1]
+    return sheet.named("split|set|subset|partition|" + IS_SPLIT) + by_values[: len(by_values) == 1]
 
 
 def _image(sheet: Sheet, listing: Listing) -> int:
-    first = {i: sheet.values(i)[:20] for i, name in enumerate(sheet.columns) if name}
+    counters = sheet.named("|epochs?|steps?|iter(ation)?")  # 1, 2, 3 are not 1.png, 2.png, 3.png
+    first = {i: sheet.values(i)[:20] for i in range(len(sheet.columns)) if i not in counters}
     files = [i for i, values in first.items() if any(map(is_file_name, values))]
     stems = [i for i, v in first.items() if 2 * sum(map(listing.has, set(v))) > len(set(v))]
     stems = [i for i in stems if 2 * len(set(first[i])) > len(first[i])] or stems  # not 0/1 flags
@@ -118,31 +120,43 @@ def _box(sheet: Sheet) -> tuple[tuple[int, ...], bool]:
         raise sheet.problem("it has several boxes in a row; write one box a row")
     if sheet.named("(b?box)?[xy][34]") and not any(sheet.named("xmin")):
         raise sheet.problem("it has more than two corners; write their extent as xmin, ymin, ...")
+    if any(re.search("(?i)%|percent|pct", sheet.columns[i]) for i in box):
+        raise sheet.problem("the boxes are in percent; give them in pixels")
     return box, corners
 
 
 def _size(sheet: Sheet, box: tuple[int, ...]) -> tuple[int, ...]:
     for owner in "(image|img|im|frame)", "", "(orig|original)(image|img)?":
-        sides = sheet.named(f"{owner}(width|w)"), sheet.named(f"{owner}(height|h)")
+        sides = (
+            sheet.named(f"{owner}(width|w|columns|cols)"),
+            sheet.named(f"{owner}(height|h|rows)"),
+        )
         size = tuple(i for side in sides for i in side if i not in box)
         if len(size) == 2:
             return size
     return ()
 
 
-def _has_coordinates(sheet: Sheet) -> bool:
+def _has_coordinates(sheet: Sheet, image: int) -> bool:
     """Whether it seems to say where things are, in some way that we do not read."""
 
     def is_numbers(i: int) -> bool:
         values = sheet.values(i)[:20]
-        return all(re.fullmatch(r"[-\d.,]+", v) for v in values) and not _is_flag(sheet, i)
+        return bool(values) and all(re.fullmatch(r"[-\d.,]+", value) for value in values)
 
     names = [(i, words(name)) for i, name in enumerate(sheet.columns)]
     places = [i for i, w in names if _COORDINATE & set(w) and not _NOT_A_FINDING.search(w[0])]
     like = [i for i in sheet.named(_BOX_LIKE) if not _is_flag(sheet, i)]
     cells = (cell for i in sheet.named(_OUTLINE) for cell in sheet.values(i))
     outlined = any(len(re.findall(r"\b\d+(?:\.\d+)?\b", cell)) >= 4 for cell in cells)
-    return bool(like) or outlined or sum(map(is_numbers, places)) >= 4
+    placed = sum(map(is_numbers, places)) >= 4 and not all(_is_flag(sheet, i) for i in places)
+    # Under any names, numbers that vary between the rows of one image are of things in it.
+    rows, count = [row for row in sheet.rows.values() if row[image]], len(set(sheet.values(image)))
+    numeric = [
+        i for i, w in names if w and count < len(rows) and is_numbers(i) and not _is_flag(sheet, i)
+    ]
+    varying = [i for i in numeric if len({(row[image], row[i]) for row in rows}) > count]
+    return bool(like) or outlined or placed or len(varying) >= 3
 
 
 def _labels(found: Columns) -> tuple[int, ...]:

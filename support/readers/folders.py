@@ -124,10 +124,7 @@ def _report_leftovers(reading: Reading, listing: Listing) -> None:
     rest = [path for path in faults if path not in reading.files and path not in unused]
     listing.warnings += [f"not used: {faults[path]}" for path in rest[:3]]
     if len({entry.split for entry in reading.entries}) == 1:
-        named = [p for p in listing.others if re.search("(?i)split|fold", p.stem)]
-        listing.warn(
-            "files that may name splits, not used", [p for p in named if p not in reading.files]
-        )
+        listing.warn("files that may name splits, not used", leftovers.splits(reading, listing))
 
 
 def _nothing_read(folder: Path, listing: Listing) -> InputError:

@@ -8,7 +8,6 @@ import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 from urllib.parse import unquote
 
 from data import InputError
@@ -46,14 +45,20 @@ def _exports(listing: Listing) -> Iterator[tuple[Path, list]]:
                 yield path, tasks
     for path in [] if some else listing.with_suffix(*TABLES):
         if re.search(_REGIONS, glance(path)):
-            table = sheets.parse(path, listing)
-            with expecting("Label Studio", path):
-                rows = [map(_cell, row) for row in table.rows.values()]
-                yield path, [dict(zip(table.columns, row)) for row in rows]
+            yield path, _rows(sheets.parse(path, listing))
 
 
-def _cell(text: str) -> Any:
-    return json.loads(text) if re.match(r'\[\s*\{|\{\s*"', text) else text
+def _rows(sheet: sheets.Sheet) -> list[dict]:
+    columns = range(len(sheet.columns))
+    drawn = [i for i in columns if any(re.search(_REGIONS, cell) for cell in sheet.values(i))]
+    tasks = []
+    for line, row in sheet.rows.items():
+        with expecting("Label Studio", f"{sheet.path}, line {line}"):
+            cells = [
+                json.loads(cell) if cell and i in drawn else cell for i, cell in enumerate(row)
+            ]
+        tasks.append(dict(zip(sheet.columns, cells)))
+    return tasks
 
 
 def _is_task(task: dict) -> bool:

@@ -19,16 +19,20 @@ _ARRAYS = (".mat", ".npy", ".npz", ".h5", ".hdf5", ".pkl", ".parquet", ".roi", "
 _ABOUT = {"readme", "license", "licence", "manifest", "checksums", "checksum", "sums", "sum"}
 _ABOUT |= {"meta", "metadata", "filelist"}
 _LABEL_WORDS = re.compile(r"label|annot|truth|\bgt\b|box|mask|roi|contour", re.IGNORECASE)
-_GEOMETRY = re.compile(r"""["<](bbox|bndbox|points|polygons?|x_?min|coordinates|vertex)\b""", re.I)
+_SHAPES = "(bbox|bndbox|points|polygons?|coordinates|vertex)"
+_GEOMETRY = re.compile(rf'"{_SHAPES}"\s*:\s*[\[{{]|<{_SHAPES}\b|["<]x_?min\b', re.IGNORECASE)
 _FINDINGS = re.compile(
     r"label|class|categor|diagnos|finding|grade|box|object|region|shape|\"x\"", re.I
 )
 _BREAKS = r"""[\\/"'<>,;|\t\n]"""
+_NAME_COLUMNS = {"image", "img", "file", "filename", "photo", "scan", "id", "name"}
 _GLANCES = 24  # images decoded in search of masks
 
 
 def annotations(reading: Reading, listing: Listing) -> list[Path]:
-    return [p for p in listing.others if p not in reading.files and _is_annotation(p, listing)]
+    """The likeliest first."""
+    found = [p for p in listing.others if p not in reading.files and _is_annotation(p, listing)]
+    return sorted(found, key=lambda path: bool(_ABOUT & set(words(path.stem))))
 
 
 def _is_annotation(path: Path, listing: Listing) -> bool:
@@ -37,7 +41,7 @@ def _is_annotation(path: Path, listing: Listing) -> bool:
         return False
     if _ABOUT & set(words(path.stem)) and suffix not in TABLES:
         return False
-    beside = any(map(listing.has, [path.stem, *shortened(path.stem)]))  # a.json or a_boxes.json
+    beside = any(map(listing.has, [path.stem, *filter(_is_telling, shortened(path.stem))]))
     if suffix not in _TEXTS:
         return beside or suffix in WORKBOOKS or bool(_LABEL_WORDS.search(listing.name(path)))
     text = glance(path)
@@ -46,13 +50,26 @@ def _is_annotation(path: Path, listing: Listing) -> bool:
     return beside or bool(_GEOMETRY.search(text)) or names_images(path, listing)
 
 
+def splits(reading: Reading, listing: Listing) -> list[Path]:
+    def names_splits(path: Path) -> bool:
+        keyed = path.suffix in (".yaml", ".yml") and re.search(r"\n(val\w*|test):", glance(path))
+        return bool(keyed or {"split", "splits", "fold", "folds"} & set(words(path.stem)))
+
+    return [path for path in listing.others if path not in reading.files and names_splits(path)]
+
+
 def names_images(path: Path, listing: Listing) -> bool:
     """Whether it names two images; one will do in a table. A log's small numbers name none."""
     text, table = glance(path), path.suffix.lower() in TABLES
     names = {*re.findall(r"[\w.-]+", text), *map(str.strip, re.split(_BREAKS, text))}
-    if not (table and re.search("(?i)image|img|file|photo|scan|id|name", text[:1000])):
-        names = {name for name in names if not name.isdigit() or len(name) > 3}
+    if not (table and _NAME_COLUMNS & set(words(text[:1000]))):
+        names = set(filter(_is_telling, names))
+    names = {name for name in names if not listing.inside(name)}  # those may be classes
     return sum(map(listing.has, names)) >= (2 if len(listing.images) > 1 and not table else 1)
+
+
+def _is_telling(name: str) -> bool:
+    return not name.isdigit() or len(name) > 3
 
 
 def masks(listing: Listing) -> list[Path]:

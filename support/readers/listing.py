@@ -35,7 +35,7 @@ _SPLITS = {
     "trainval": "trainval",  # trains, unless something else puts the image in train or val
 }
 _THINGS = "data|dataset|sets?|images?|imgs?|labels?|masks?|annotations?|split|list|files|ids"
-_JOINED = re.compile(f"(?:{_THINGS})?({'|'.join(_SPLITS)})(?:{_THINGS})?")  # traindata, not testis
+_JOINED = re.compile(f"({_THINGS})?({'|'.join(_SPLITS)})({_THINGS})?")  # traindata, but not testis
 _DECATHLON = {"imagestr": "train", "labelstr": "train", "imagests": "test", "labelsts": "test"}
 _MODELS_WORDS = {"pred", "preds", "predict", "predicted", "prediction", "predictions", "inference"}
 _MODELS_WORDS |= {"submission", "overlay", "overlays"}
@@ -206,8 +206,10 @@ def case_name(path: Path) -> str:
 
 
 def words(text: str) -> list[str]:
-    """'instances_train2017' -> instances, train; 'TestSet' -> test, set."""
-    return re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", " ", text).lower())
+    """'instances_train2017' -> instances, train; 'TestSet' and 'testset' -> test, set."""
+    found = re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", " ", text).lower())
+    parts = (match.groups() if (match := _JOINED.fullmatch(word)) else [word] for word in found)
+    return [word for part in parts for word in part if word]
 
 
 def split_named(text: str) -> str | None:
@@ -220,7 +222,6 @@ def split_in(text: str) -> str | None:
     if text.lower() in _DECATHLON:
         return _DECATHLON[text.lower()]
     found = {_SPLITS[word] for word in words(text) if word in _SPLITS}
-    found = found or {_SPLITS[match[1]] for match in map(_JOINED.fullmatch, words(text)) if match}
     if found == {"train", "val"}:
         return "trainval"
     return found.pop() if len(found) == 1 else split_named(text)

@@ -40,13 +40,13 @@ def read(listing: Listing) -> Reading | None:
     for image, paths in pairs.items():
         split = listing.split(image.parent)
         own = [Entry(image, paths[0], split, slice=n) for n in listing.scan(image).slices]
-        for path, instances in _with_instances(paths, listing):
+        for path, instances in _with_instances(paths, image, listing):
             objects = read_masks(instances, image, listing) if instances else repeat(None)
             for entry, mask, ids in zip(own, read_masks(path, image, listing), objects):
                 if (0,) not in legend and mask.values[[0, 0, -1, -1], [0, -1, 0, -1]].all():
                     inverted.append(path)
                 found = list(_boxes(mask, ids, legend, path))
-                if stated and not given and _holds_objects(path, listing):  # ids, and not classes
+                if stated and not given and _holds_objects(path, image, listing):  # no classes
                     found = [(v, only or listing.default_class(), box) for v, _, box in found]
                 elif only and all(value == 255 for value, _, _ in found):  # saved white on black
                     found = [(value, only, box) for value, _, box in found]
@@ -56,6 +56,9 @@ def read(listing: Listing) -> Reading | None:
                         entry.add(label, box)
         entries += map(_without_repeats, own) if len(paths) > 1 else own
 
+    if rest and not by_folder:
+        kinds = _kinds(pairs, listing)
+        listing.warn("kinds of mask read as one class (masks/CLASS/ parts them)", kinds)
     values = [spell(value) for value in sorted(unnamed)]
     if rest and len(values) > 1:
         listing.warn(
@@ -104,16 +107,32 @@ def _objects(ids: Mask, classes: np.ndarray, path: Path) -> list[tuple[int, Box]
     return found
 
 
-def _with_instances(paths: list[Path], listing: Listing) -> list[tuple[Path, Path | None]]:
+def _with_instances(
+    paths: list[Path], image: Path, listing: Listing
+) -> list[tuple[Path, Path | None]]:
     """A mask of classes and one of objects, as in VOC, describe the same things."""
-    objects = [path for path in paths if _holds_objects(path, listing)]
-    if len(paths) == 2 and len(objects) == 1 and paths[0].parent != paths[1].parent:
+    objects = [path for path in paths if _holds_objects(path, image, listing)]
+    if len(paths) == 2 and len(objects) == 1:
         return [(path, objects[0]) for path in paths if path not in objects]
     return [(path, None) for path in paths]
 
 
-def _holds_objects(mask: Path, listing: Listing) -> bool:
-    return bool(_OBJECTS & set(words(listing.name(mask.parent))))
+def _holds_objects(mask: Path, image: Path, listing: Listing) -> bool:
+    return bool(_OBJECTS & _own_words(mask, image, listing))
+
+
+def _own_words(mask: Path, image: Path, listing: Listing) -> frozenset[str]:
+    """What a mask's path says that its image's does not."""
+    ours, theirs = (words(f"{listing.name(p.parent)} {stem(p)}") for p in (mask, image))
+    return frozenset(ours) - frozenset(theirs)
+
+
+def _kinds(pairs: dict[Path, list[Path]], listing: Listing) -> list[str]:
+    """The words that tell one image's masks apart, if they recur: a_cup.png and a_disc.png."""
+    several = {i: m for i, m in pairs.items() if len(_with_instances(m, i, listing)) > 1}
+    kinds = {_own_words(mask, i, listing) for i, masks in several.items() for mask in masks}
+    recur = 1 < len(kinds) <= max(map(len, pairs.values())) and len(several) > 1
+    return sorted(" ".join(sorted(kind)) for kind in kinds) if recur else []
 
 
 def _without_repeats(entry: Entry) -> Entry:
@@ -125,9 +144,10 @@ def _without_repeats(entry: Entry) -> Entry:
 
 def _folder_classes(pairs: dict[Path, list[Path]], listing: Listing) -> dict[Path, str]:
     """Mask -> CLASS in masks/CLASS/a.png or CLASS/a_mask.png, unless those folders are patients."""
-    found, images = {}, defaultdict(set)
+    found, images, generic = {}, defaultdict(set), True
     for image, masks in pairs.items():
-        for mask in masks:
+        described = _with_instances(masks, image, listing)
+        for mask in (mask for mask, instances in described if not instances):
             depth, folders = pairing.mask_folder(mask, listing), listing.parts(mask.parent)
             if depth is None:
                 own = [name for name in folders[-1:] if not set(words(name)) & pairing.IMAGE_WORDS]
@@ -136,9 +156,11 @@ def _folder_classes(pairs: dict[Path, list[Path]], listing: Listing) -> dict[Pat
             for name in [n for n in own if not split_in(n) and fold(n) != fold(stem(image))][:1]:
                 found[mask] = name
                 images[name].add(image)
+                generic &= mask.parent == image.parent and fold(stem(image)) not in fold(mask.name)
     counts = Counter({name: len(own) for name, own in images.items()})
     apart = counts.total() == len(set().union(*images.values()))  # no image is in two of them
-    if "" in listing.hints.names or (apart and found and pairing.are_cases(counts)):
+    generic &= counts.total() == len(counts)  # as in ANY/image.png with ANY/mask.png
+    if "" in listing.hints.names or generic or (apart and pairing.are_cases(counts)):
         return {}
     listing.warn("classes named by the masks' folders (--names NAME makes them one)", list(counts))
     return found

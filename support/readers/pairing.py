@@ -31,6 +31,8 @@ _LOOSE_WORD = re.compile(rf"(?:^|[-_ .])(?:{'|'.join(sorted(_LOOSE))})(?![^\W\d_
 _OUTPUTS = {"output", "outputs", "result", "results", "vis", "preview", "previews", "thumbnails"}
 _CASE_WORDS = {"case", "patient", "pat", "pt", "p", "subject", "sub", "s", "study", "series", "id"}
 _CASE_WORDS |= {"visit", "exam", "scan", "volume", "video", "seq", "site", "batch", "part", "fold"}
+_CASE_WORDS |= {"eye", "slide", "sample", "image", "img", "frame", "participant", "mouse", "animal"}
+_CLASS_WORDS = {"class", "label", "category", "grade", "stage", "type", "level"}
 
 Found = dict[Path, list[Path]]  # mask -> the images that it may belong to
 
@@ -69,10 +71,8 @@ def mask_folder(mask: Path, listing: Listing) -> int | None:
 def _depth(path: Path, listing: Listing, loosely: bool) -> int | None:
     for depth, name in reversed(list(enumerate(listing.parts(path.parent)))):
         found = set(words(name))
-        if found & (_LOOSE if loosely else _MASK_WORDS) and not found & {
-            "and",
-            "with",
-        }:  # images_and_masks
+        both = found & {"and", "with", "without"}  # as in images_and_masks
+        if found & (_LOOSE if loosely else _MASK_WORDS) and not both:
             return depth
         if found & IMAGE_WORDS and not listing.has(name):  # as in masks/image_7/
             break
@@ -89,11 +89,11 @@ def are_cases(images_in: Counter[str]) -> bool:
     names = list(images_in)
     numbered = [name for name in names if re.search(r"\d", name)]
     patterns = len({re.sub(r"\d+", "", name) for name in numbered})
-    padded = patterns == 1 and any(re.search(r"(?<!\d)0\d", name) for name in numbered)
-    long = any(re.search(r"\d{3}", name) for name in numbered)
-    serial = 2 * len(numbered) > len(names) > 1 and (
-        padded or long or len(numbered) >= 10 * patterns
-    )
+    serial = any(
+        re.search(r"\d{3}|^[a-f]*\d+[a-f]+\d[a-f\d]*$", name) for name in numbered
+    )  # or a hash
+    serial |= patterns == 1 and any(re.search(r"\d\d", name) for name in numbered)  # not 01_cyst
+    serial &= 2 * len(numbered) > len(names) > 1 and not _CLASS_WORDS & set(words(names[0]))
     titled = all(_CASE_WORDS & set(words(name)[:1]) for name in names)
     return serial or titled or (len(names) > 7 and max(images_in.values()) == 1)
 

@@ -4,6 +4,7 @@ Angles are in degrees, clockwise on the screen, where y points down.
 """
 
 import math
+import re
 from collections.abc import Sequence
 
 from support.readers.listing import Box
@@ -22,6 +23,11 @@ def turned(box: Box, degrees: float, pivot: tuple[float, float] | None = None) -
     (px, py), (cos, sin) = pivot or ((x0 + x1) / 2, (y0 + y1) / 2), _cos_sin(degrees)
     corners = [(x - px, y - py) for x in (x0, x1) for y in (y0, y1)]
     return extent([v for x, y in corners for v in (px + x * cos - y * sin, py + x * sin + y * cos)])
+
+
+def is_turn(angle: object) -> bool:
+    """Whether a field holds a number other than 0."""
+    return bool(re.fullmatch(r"-?[0.,]*[1-9][\d.,]*", str(angle).strip()))
 
 
 def ellipse(x: float, y: float, rx: float, ry: float, degrees: float = 0) -> Box:

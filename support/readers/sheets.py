@@ -66,7 +66,9 @@ def parse(path: Path, listing: Listing) -> Sheet:
     try:
         for index, row in enumerate(reader):
             # An apostrophe is how spreadsheets, and our own tables, keep =1+1 as text.
-            cells = [re.sub(r"^'(?=\s*[-=+@])", "", cell.strip()).strip() for cell in row]
+            cells = [
+                re.sub(r"^'(?=\s*[-=+@])", "", cell.strip("\0").strip()).strip() for cell in row
+            ]
             if index >= start and any(cells):
                 rows[line] = cells
             line = reader.line_num + 1

@@ -13,6 +13,7 @@ from support.readers import columns, sheets
 from support.readers.columns import Columns
 from support.readers.leftovers import names_images
 from support.readers.listing import TABLES, Entry, Listing, Reading, glance, split_named, words
+from support.readers.shapes import is_turn
 from support.readers.sheets import Sheet, cell_number
 from support.readers.tags import without_unlabelled
 
@@ -130,7 +131,7 @@ def _entries(table: Columns, listing: Listing) -> list[Entry]:
                 )
             entry.labels = labels
         elif any(row[i].lower() not in _NO_LABEL for i in table.box):  # else: it has no boxes
-            if any(cell_number(row[i] or "0", ".", where) for i in angles):
+            if any(is_turn(row[i]) for i in angles):
                 raise InputError(f"{where}: an angle has no agreed unit or pivot; give the extent")
             _add_box(entry, table, row, point, where, listing)
     if len(table.labels) > 1:
@@ -171,13 +172,15 @@ def _parts(cell: str, where: str) -> list[str]:
     """The labels in `a; b`, `a|b` or a list as Python, NumPy or JSON writes it."""
     if re.fullmatch(r"#[A-Z/0]+[!?]", cell):
         raise InputError(f"{where}: the label is a formula's error, {cell}")
+    if sheets.is_file_name(cell):
+        raise InputError(f"{where}: {cell!r:.40} is an image, not a label; masks go in masks/")
     cell = re.sub(r'^\{"choices":\s*(\[.*\])\}$', r"\1", cell)  # Label Studio's
     listed = re.fullmatch(r"""\[(.*)\]|\((['"].*|)\)|\{(.*)\}""", cell, re.DOTALL)
     inside = "".join(filter(None, listed.groups())) if listed else cell
     numbers = re.findall(r"(?<![\w.])\d+(?:\.\d*)?(?![\w.])", re.sub(_QUOTED, "", inside))
     nested = listed and re.search(r"[\[{(:]", re.sub(_QUOTED, "", inside))
-    vector = listed and len(set(numbers)) < len(numbers)
-    if nested or vector or (len(numbers) >= 4 and not re.search("[;|]", cell)):
+    vector = listed and (len(set(numbers)) < len(numbers) or len(numbers) >= 4)
+    if nested or vector or (not listed and re.search(r"(\d+(\.\d+)?[ ,]+){3}\d", cell)):
         raise InputError(
             f"{where}: {cell!r:.40} is not a class name or a list of them; boxes need the columns "
             "xmin, ymin, xmax and ymax, and 0/1 flags a column each"
@@ -203,4 +206,10 @@ def _splits(sheet: Sheet, listing: Listing) -> dict[int, str | None]:
                     where = f"{sheet.path}, line {line}"
                     raise InputError(f"{where}: {row[column]!r:.40} is not train, val or test")
             return {line: split_named(row[column]) for line, row in sheet.rows.items()}
-    return dict.fromkeys(sheet.rows, listing.split(sheet.path))
+    own = listing.split(sheet.path)
+    for column in sheet.named(columns.IS_SPLIT)[:1]:
+        yes = split_named(sheets.key(sheet.columns[column])[2:])
+        splits = {True: yes, False: "test" if yes == "train" else own or "train"}
+        flags = {line: columns.FLAGS.get(row[column].lower()) for line, row in sheet.rows.items()}
+        return {line: own if flag is None else splits[flag] for line, flag in flags.items()}
+    return dict.fromkeys(sheet.rows, own)

@@ -8,7 +8,7 @@ from data import InputError
 from support.readers.documents import documents, stated_size
 from support.readers.listing import Box, Entry, Listing, Reading, number
 from support.readers.scans import stem
-from support.readers.shapes import extent, turned
+from support.readers.shapes import extent, is_turn, turned
 
 
 def read(listing: Listing) -> Reading | None:
@@ -40,7 +40,7 @@ def _box(item: Element, where: str) -> Box:
     if item.find("bndbox") is None and (points := item.findall("polygon/pt")):  # MIT's LabelMe
         return extent([number(point.findtext(axis), where) for point in points for axis in "xy"])
     for tag in "rotation", "angle":
-        if number(item.findtext(f".//{tag}") or 0, f"{where}, <{tag}>"):
+        if is_turn(item.findtext(f".//{tag}")):
             raise InputError(f"{where}: <{tag}> has no agreed unit or pivot; export polygons")
     x0, y0, x1, y1 = numbers("bndbox", "xmin ymin xmax ymax")
     shift = x0 < x1 and y0 < y1  # a stray click stays empty, and is dropped later

@@ -3,7 +3,6 @@
 The class names and the splits come from data.yaml, as Ultralytics defines it.
 """
 
-import os
 import re
 from pathlib import Path
 from typing import Any
@@ -156,7 +155,7 @@ def _splits(path: Path, config: dict, entries: list[Entry], listing: Listing) ->
         for written in value if isinstance(value, list) else [value]:
             if not isinstance(written, str):
                 raise InputError(f"{path}: {key!r} must be a path or a list of paths")
-            if target := _locate(written, str(config.get("path", "")), path.parent):
+            if target := _locate(written, str(config.get("path", "")), path.parent, listing):
                 targets.setdefault(target, []).append(split_named(key) or key)
             elif written not in ("", "null", "~") and not any(
                 entry.split == split_named(key) for entry in entries
@@ -171,11 +170,16 @@ def _splits(path: Path, config: dict, entries: list[Entry], listing: Listing) ->
     return {target: splits[0] for target, splits in targets.items() if target.is_file()}
 
 
-def _locate(written: str, base: str, home: Path) -> Path | None:
+def _locate(written: str, base: str, home: Path, listing: Listing) -> Path | None:
     """Exports keep the paths of the computer they were made on: try ever shorter ends."""
-    parts, above = (
-        [p for p in re.split(r"[\\/]", text) if p.strip(".")] for text in (written, base)
-    )
-    parts = above + parts if written else []
-    ends = (home.joinpath(*parts[start:]) for start in range(len(parts)))
-    return next((end for end in ends if os.path.exists(end)), None)
+
+    def folded(path: Path) -> tuple[str, ...]:
+        return tuple(map(fold, listing.parts(path)))
+
+    folders = {
+        folder for each in {i.parent for i in listing.images} for folder in (each, *each.parents)
+    }
+    known = {folded(path): path for path in (*folders, *listing.with_suffix(".txt"))}
+    parts = [fold(part) for part in re.split(r"[\\/]", f"{base}/{written}") if part.strip(".")]
+    ends = ((*above, *parts[start:]) for start in range(len(parts)) for above in (folded(home), ()))
+    return next(filter(None, map(known.get, ends)), None) if written else None
