@@ -49,6 +49,16 @@ def test_objects_that_nest_or_overlap_in_the_labels_stay_apart():
     assert len(merged(touching, image((0, CELL)))[0]) == 2
 
 
+def test_the_shots_threshold_lies_between_objects_and_background_and_negatives_raise_it():
+    def threshold(*pairs):
+        return operating.threshold_between([outcomes.judged(TASK, *pair) for pair in pairs])
+
+    shot = image((0, CELL), (1, FAR)), guesses((0, 0.8, CELL), (1, 0.6, FAR), (0, 0.1, NUCLEUS))
+    healthy = image(), guesses((0, 0.5, CELL), (0, 0.4, FAR))
+    assert threshold(shot) == pytest.approx(0.9 * (0.7 + 0.1) / 2)
+    assert threshold(shot, healthy) == pytest.approx(0.9 * (0.7 + 0.3) / 2)
+
+
 @pytest.fixture(scope="module")
 def scene():
     """Images with 0 to 120 objects, some of them crowds, and noisy guesses."""

@@ -1,4 +1,4 @@
-"""The commands at the top of docs/usage.md, run as they stand on phantoms."""
+"""The commands at the top of docs/usage.md, run as they stand on phantoms, and docs/clinic.md's."""
 
 import csv
 import json
@@ -7,30 +7,45 @@ import shlex
 import shutil
 from pathlib import Path
 
-from command_helpers import QUICK, ROOT, blank_figures, outcome, results
+import numpy as np
+import pytest
+from command_helpers import (
+    BLUE,
+    QUICK,
+    RED,
+    ROOT,
+    blank_figures,
+    detection_folder,
+    outcome,
+    results,
+)
 from folder_writers import coco, put
 
 import predict
 import train
+from support.claims import clinic
+from support.clinic import scores
 from support.phantoms import phantom
 from support.run import plots, survey
 
 
 def label(folder, samples):
+    """Each is cut to three times its polyp's size, which an untrained backbone can learn."""
     images = {}
     for sample in samples:
-        name = Path(sample.name).name
-        images[name] = sample.size, [("polyp", *box) for box in sample.boxes.tolist()]
-        Path(folder).mkdir(parents=True, exist_ok=True)
-        sample.load().save(Path(folder, name))
+        name, (x0, y0, x1, y1) = Path(sample.name).name, sample.boxes[0]
+        around = sample.load().crop((2 * x0 - x1, 2 * y0 - y1, 2 * x1 - x0, 2 * y1 - y0))
+        images[name] = (60, 60), [("polyp", 20, 20, 40, 40)]
+        put(Path(folder), {name: np.array(around.resize((60, 60)))})
     put(Path(folder), {"labels.json": coco(images)})
 
 
 def test_the_loop_from_unlabelled_images_to_a_retrained_task(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     blank_figures(monkeypatch)
+    monkeypatch.setattr(scores, "DRAWS", 2)
     monkeypatch.setattr(plots, "detections", lambda path, *_: path.write_bytes(b""))
-    samples = phantom("polyp").splits["train"]
+    samples = [s for s in phantom("polyp").splits["train"] if len(s.labels) == 1]
     for name, some in ("scans", samples[:11]), ("more", samples[11:15]), ("new", samples[18:20]):
         label(name, some)
     label("held-out", samples[15:18])
@@ -46,7 +61,7 @@ def test_the_loop_from_unlabelled_images_to_a_retrained_task(tmp_path, monkeypat
             chosen = [Path(line).name for line in capsys.readouterr().out.splitlines()]
             label("polyps/train", [s for s in samples if Path(s.name).name in chosen])
         elif words[1] == "train.py":
-            train.main([*words[2:], *QUICK])
+            train.main([*words[2:], *QUICK, "--epochs", "2"])
             (point,) = results(Path("clinic"))["operating_points"].values()
             learned.append((outcome(Path("clinic"))[2], point["fitted_on"]))
         else:
@@ -60,3 +75,17 @@ def test_the_loop_from_unlabelled_images_to_a_retrained_task(tmp_path, monkeypat
     capsys.readouterr()
     survey.main(["polyps", "--json"])
     assert json.loads(capsys.readouterr().out)["images"] == 12
+
+
+def test_the_published_figures_are_those_of_a_report(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    blank_figures(monkeypatch)
+    monkeypatch.setattr(scores, "DRAWS", 2)
+    detection_folder(Path("a"), RED), detection_folder(Path("b"), BLUE)
+    clinic.main(["--tasks", "a,b", "--shot", "3", "--out", ".", *QUICK, "--epochs", "4"])
+    figures = json.loads(Path("idpa-3-random-0-test.json").read_bytes())["a"]
+    predict.main(["idpa-3-random-0", "a/test", "--report", "checked", "--device", "cpu"])
+    report = json.loads(Path("checked/report.json").read_bytes())
+    assert 0 < figures["F1"] == pytest.approx(report["operating_point"]["F1"])
+    assert figures["AP"] == pytest.approx(report["AP"]) and figures["hindsight"] >= figures["F1"]
+    assert (figures["own"], figures["strangers"]) == (0, 100)

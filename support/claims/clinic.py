@@ -40,8 +40,8 @@ own and strangers are the images called unfamiliar when every other task is lear
 
 
 @torch.no_grad()
-def measure(folder: Path, on: str, machine: dict[str, Any]) -> dict[str, Figures]:
-    """Task -> its figures."""
+def measure(folder: Path, on: str, machine: dict[str, Any], most: int | None) -> dict[str, Figures]:
+    """Task -> its figures, on at most so many images."""
     record = store.read_record(folder)
     if record["kind"] != "detection":
         raise InputError(f"{folder}: these figures are a detector's")
@@ -55,7 +55,7 @@ def measure(folder: Path, on: str, machine: dict[str, Any]) -> dict[str, Figures
         place = benchmarks.Place(
             task.name, origin["folder"] and Path(origin["folder"]), origin["phantom"]
         )
-        read = replace(options, **origin["options"] | {"max_test": None})
+        read = replace(options, **origin["options"] | {"max_test": most})
         again, _ = benchmarks.load_task(place, read)
         if again.origin["train"] != origin["train"]:
             raise InputError(f"{task.name}: its shots are no longer those that {folder} learned")
@@ -63,7 +63,7 @@ def measure(folder: Path, on: str, machine: dict[str, Any]) -> dict[str, Figures
         if on == "unused":
             shots = {sample.digest for sample in task.train}
             whole, _ = benchmarks.load_task(place, replace(read, shot=None))
-            task.test = [sample for sample in whole.train if sample.digest not in shots]
+            task.test = [sample for sample in whole.train if sample.digest not in shots][:most]
         if not task.test:
             raise InputError(f"{task.name}: it has no {on} images")
         point = operating.fit(method, i, trunk)
@@ -115,12 +115,13 @@ def main(argv: list[str] | None = None) -> None:
         for name, default in GRID.items():
             parser.add_argument(f"--{name}", default=default, help=f"a list (default: {default})")
         args, flags = parser.parse_known_args(argv)
-        machine = {name: value for name, value in parse(flags).items() if name in MACHINE}
+        given = parse(flags)
+        machine = {name: value for name, value in given.items() if name in MACHINE}
         grid = [] if args.runs else product(*(getattr(args, name).split(",") for name in GRID))
         rows = [["Run", *COLUMNS]]
         for each in [*args.runs, *grid]:
             folder = each if isinstance(each, Path) else _trained(each, args.out, flags)
-            figures = measure(folder, args.on, machine)
+            figures = measure(folder, args.on, machine, given.get("max_test"))
             write(
                 args.out / f"{folder.name}-{args.on}.json", json.dumps(figures, indent=1).encode()
             )
@@ -134,7 +135,7 @@ def main(argv: list[str] | None = None) -> None:
 def _trained(values: Sequence[str], out: Path, flags: list[str]) -> Path:
     folder = out / "-".join(values)
     own = [f"--{name}={value}" for name, value in zip(GRID, values)]
-    unscored = ["--rows=ends", "--max-test=1"]  # `measure` takes all the test images
+    unscored = ["--rows=ends", "--max-test=1"]  # `measure` scores them
     given = parse(["--tasks=odinm13", *flags, *unscored, *own, f"--out={folder}"])
     learn_tasks(commands.one_run(given | {"resume": store.is_used(folder)}))
     return folder

@@ -9,13 +9,15 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from continual import FAMILIAR
 from data import InputError, Sample, Task
 from support.clinic import labelled, operating, outcomes, reading
 from support.command import printable, warn
 from support.run.findings import Point
 from support.run.runs import Run
 
-ENOUGH = 20  # objects, for the best F1
+ENOUGH = 20  # objects for the best F1, and images for the reach
+OWN_IMAGES = 0.98  # the share that the reach takes in
 Z = 1.96  # of a 95% interval
 
 
@@ -37,8 +39,10 @@ def if_asked(run: Run) -> None:
     point |= {k: max(old[k], value) for k, value in operating.overlap_rule(samples).items()}
     point["sensitivity"] = options.sensitivity
     distances = 1 - method.keys[i](reading.queries(method, samples, trunk))
-    if len(samples) >= ENOUGH or "reach" not in old:
-        point["reach"] = operating.reach_of(distances)
+    point["reach"] = float(distances.quantile(OWN_IMAGES, interpolation="higher"))
+    if len(samples) < ENOUGH:  # too few to narrow it
+        before = old.get("reach", FAMILIAR * max(method.radius(), operating.LEAST_RADIUS))
+        point["reach"] = max(point["reach"], before)
     summary = "which images are unfamiliar"
     if sweeps:
         curve = outcomes.sweep(operating.judged(method, i, task, samples, trunk, point))

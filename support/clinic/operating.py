@@ -9,19 +9,20 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from continual import Method, answer
 from data import Sample, Task
-from support.clinic import outcomes
+from support.clinic import outcomes, reading
 from support.run import findings
 from support.run.findings import Point
 from support.run.runs import Run
 from trunk import Trunk
 
-TRIED = 10  # shots that are predicted on; their features are cached
-FOLDS = 10
-NEW_OBJECTS = 0.6
+TRIED = 10  # shots with objects that are predicted on, and as many without
+# These ratios were chosen on unused training images of the real samples.
+NEW_OBJECTS = 0.9
+NEW_IMAGES, FEW_SHOTS = 1.3, 2
+LEAST_RADIUS = 0.02  # shots from one patient, or one view alone, hardly spread at all
 IOU_MARGIN = 0.2  # above the closest two differently labelled objects in the shots
 
 
@@ -38,8 +39,9 @@ def fit(method: Method, i: int, trunk: Trunk) -> Point:
     point = {"fitted_on": "shots", "threshold": 0.5, "reach": _reach(method, i, trunk)}
     point |= overlap_rule(task.train) | {"shots": list(map(mark, task.train))}
     if task.kind == "detection":
-        tried = sorted(task.train, key=lambda sample: not sample.labels)[:TRIED]
-        point["threshold"] = _threshold(judged(method, i, task, tried, trunk, point))
+        tried = [sample for sample in task.train if sample.labels][:TRIED]
+        tried += [sample for sample in task.train if not sample.labels][:TRIED]
+        point["threshold"] = threshold_between(judged(method, i, task, tried, trunk, point))
     return point
 
 
@@ -70,14 +72,20 @@ def judged(
     return [outcomes.judged(task, *pair) for pair in zip(samples, predictions)]
 
 
-def _threshold(found: list[outcomes.Outcome]) -> float:
-    curve = outcomes.sweep(found)
-    return NEW_OBJECTS * float(curve.thresholds[curve.f1.argmax()])
+def threshold_between(found: Sequence[outcomes.Outcome]) -> float:
+    """A little under halfway from the best of the background up to the objects.
+
+    An image with n objects is taken to have them as its n best findings. Means of those are far
+    steadier than the best F1's threshold, which hangs on one or two scores.
+    """
+    objects = np.concatenate([each.scores[: each.objects] for each in found])
+    background = np.concatenate([each.scores[each.objects :][:1] for each in found])
+    return NEW_OBJECTS * sum(float(x.mean()) for x in (objects, background) if len(x)) / 2
 
 
 def _reach(method: Method, i: int, trunk: Trunk) -> float:
-    return 0.1
-
-
-def reach_of(distances: Tensor) -> float:
-    return float(distances.max())
+    """How far the shots spread, and more the fewer they are: they show only part of the task."""
+    keys, shots = method.keys[i], method.tasks[i].train
+    distances = 1 - keys(reading.queries(method, shots, trunk))  # near 0, unless there are many
+    spread = max(float(keys.radius), float(distances.quantile(0.95)), LEAST_RADIUS)
+    return spread * (NEW_IMAGES + FEW_SHOTS / len(shots))
