@@ -157,6 +157,7 @@ def test_folders_that_are_classes(tmp_path, classes):
 def test_instances_beside_classes_are_boxed_once(tmp_path, layout):
     files = {layout.format("class"): mask(1, 1), layout.format("instance"): mask(5, 5)}
     assert boxes(put(tmp_path / "cyst", files | {"a.png": SIZE})) == [("cyst", 8, 8, 56, 40)]
+    assert len(boxes(put(tmp_path / "cyst", {layout.format("instance"): mask(255, 255)}))) == 2
 
 
 def test_kinds_of_mask_are_not_merged_without_a_word(tmp_path):
@@ -189,8 +190,11 @@ def test_voc_masks_of_classes_and_of_objects(tmp_path):
     put(tmp_path, {"JPEGImages/a.jpg": SIZE})
     palette(tmp_path / "SegmentationClass/a.png", classes, colours)
     assert len(boxes(tmp_path)) == 3
+    path = tmp_path / "SegmentationClass/a.png"
+    Image.open(path).convert("RGB").save(path)
+    assert len(boxes(tmp_path)) == 3
     palette(tmp_path / "SegmentationObject/a.png", objects, colours)
-    put(tmp_path, {"labelmap.txt": "# a\nbackground:0,0,0::\ncup:0,128,0::\ndisc:128,0,0::\n"})
+    put(tmp_path, {"labelmap.txt": "# a\rbackground:0,0,0::\ncup: 0, 128, 0\rdisc:128,0,0::\n"})
     assert boxes(tmp_path) == [("cup", 8, 8, 24, 20), ("cup", 8, 20, 24, 32), ("disc", *RIGHT)]
 
 

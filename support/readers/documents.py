@@ -44,7 +44,7 @@ def expecting(form: str, where: object) -> Iterator[None]:
         yield
     except KeyError as error:
         raise InputError(f"{where}: {form} needs the field {error} here") from None
-    except (TypeError, ValueError, AttributeError, IndexError) as error:
+    except (TypeError, ValueError, AttributeError, IndexError, OverflowError) as error:
         raise InputError(f"{where}: not as {form} writes it ({error})") from None
 
 

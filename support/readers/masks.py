@@ -4,7 +4,6 @@ A region's class is the name of its value, in --names, dataset.json or labelmap.
 no names it is the mask's folder, as in masks/CLASS/a.png, and failing that the data set's.
 """
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from itertools import repeat
@@ -13,14 +12,13 @@ from pathlib import Path
 import numpy as np
 
 from data import InputError
-from support.readers import pairing
-from support.readers.documents import documents, expecting
-from support.readers.listing import Box, Entry, Listing, Reading, fold, read_text, split_in, words
-from support.readers.regions import Mask, read_masks, regions, spell, value_of
+from support.readers import legends, pairing
+from support.readers.legends import Legend
+from support.readers.listing import Box, Entry, Listing, Reading, fold, split_in, words
+from support.readers.regions import Mask, read_masks, regions, spell
 from support.readers.scans import stem
 from support.readers.shapes import extent
 
-Legend = dict[tuple[int, ...], str]  # the values of a class -> its name; nnU-Net's may be several
 _OBJECTS = {"object", "objects", "instance", "instances", "inst", "segmentationobject"}
 
 
@@ -28,10 +26,7 @@ def read(listing: Listing) -> Reading | None:
     pairs, names = pairing.pairs(listing), listing.hints.names
     if not pairs:
         return None
-    given: Legend = {
-        (v,): name for code, name in names.items() if (v := value_of(code)) is not None
-    }
-    stated, files = _stated_legend(listing)
+    given, (stated, files) = legends.given(names), legends.stated(listing)
     legend, by_folder = given or stated, _folder_classes(pairs, listing)
     # Values with no name are one class, unless other values have names.
     rest = listing.default_class() if not legend or (given and "" in names) else None
@@ -95,11 +90,11 @@ def _boxes(
 
 def _objects(ids: Mask, classes: np.ndarray, path: Path) -> list[tuple[int, Box]]:
     """One box for each id, however many pieces it has, with the class value that covers most."""
-    pieces: dict[int, list[float]] = defaultdict(list)
-    for value, box in regions(ids, False, path):
-        pieces[value] += box
+    pieces: dict[tuple[int, int], list[float]] = defaultdict(list)
+    for i, (value, box) in enumerate(regions(ids, False, path)):
+        pieces[value, i * (value == 255)] += box  # white is no id, so its pieces stay apart
     found: list[tuple[int, Box]] = []
-    for value, points in pieces.items():
+    for (value, _), points in pieces.items():
         x0, y0, x1, y1 = map(int, extent(points))
         under = classes[y0:y1, x0:x1][ids.values[y0:y1, x0:x1] == value]
         values, counts = np.unique(under[under != 0], return_counts=True)
@@ -164,31 +159,3 @@ def _folder_classes(pairs: dict[Path, list[Path]], listing: Listing) -> dict[Pat
         return {}
     listing.warn("classes named by the masks' folders (--names NAME makes them one)", list(counts))
     return found
-
-
-def _stated_legend(listing: Listing) -> tuple[Legend, set[Path]]:
-    """The names in dataset.json (the Decathlon's or nnU-Net's), or in CVAT's labelmap.txt."""
-    legends: dict[Path, Legend] = {}
-    for path, about in documents(listing, ".json", marks=r"\Adataset\.json\n").items():
-        if (
-            path.name.lower() == "dataset.json"
-            and isinstance(about, dict)
-            and isinstance(about.get("labels"), dict)
-        ):
-            with expecting("the Decathlon or nnU-Net", f"{path}, labels"):
-                labels = about["labels"].items()
-                if all(key.isdecimal() and isinstance(name, str) for key, name in labels):
-                    labels = [(name, key) for key, name in labels]
-                legends[path] = {tuple(map(int, np.ravel(v))): name for name, v in labels}
-    for path in (path for path in listing.others if path.name.lower() == "labelmap.txt"):
-        rows = re.findall(r"(?m)^([^#:\n][^:\n]*):(\d+,\d+,\d+)", read_text(path))
-        by_index: Legend = {(i,): name for i, (name, _) in enumerate(rows)}
-        legends[path] = by_index | {(value_of(f"rgb({rgb})") or 0,): name for name, rgb in rows}
-    first = next(iter(legends.values()), {})
-    for path, legend in legends.items():
-        if legend != first:
-            raise InputError(f"{path}: names other classes than {min(legends)}; keep one of them")
-    kept = {
-        v: name for v, name in first.items() if v != (0,) and name not in ("background", "ignore")
-    }
-    return kept, set(legends)

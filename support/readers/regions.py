@@ -113,7 +113,8 @@ def _from_picture(image: Image.Image, path: Path, void_is_named: bool) -> Mask:
         if mask := _from_palette(np.asarray(image), rgb, level, void_is_named):
             return mask
     elif not _has_soft_edges(level):
-        return Mask(_pack(rgb))
+        values = _pack(rgb)
+        return Mask(np.where(values == _pack(np.array(_VOID_COLOUR)), 0, values))
     return Mask(_pack((rgb > 127) * np.uint8(255)))
 
 
