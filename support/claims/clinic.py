@@ -34,9 +34,9 @@ Figures = dict[str, Any]
 GRID = {"method": "idpa", "shot": "1,10", "pick": "random", "seed": "0"}
 MACHINE = ("device", "precision", "weights", "cache", "cache_gb")
 COLUMNS = ["AP", "F1", "hindsight", "no point", "own", "strangers"]
-LEGEND = """Means over the tasks, in percent. F1 is the default output's, at IoU 0.5; hindsight is that of the
-best threshold for these very images, merged or not; no point is that of a format-1 run's output.
-own and strangers are the images called unfamiliar when every other task is learned, and vice versa."""
+LEGEND = """Means over the tasks, in percent. F1 is the default output's, at IoU 0.5. Hindsight is
+that of the best threshold for these very images, merged or not, and no point that of format 1's.
+With every second task learned, own and strangers are the images called unfamiliar."""
 
 
 @torch.no_grad()
