@@ -18,6 +18,7 @@ from command_helpers import (
     results,
     start,
 )
+from toy_tasks import quick_probe
 
 import train
 from support.backbones.cache import Trunk
@@ -67,6 +68,14 @@ def test_the_table_holds_each_runs_own_result(tasks, out, tmp_path, capsys):
 
     start(tmp_path / "alone", tasks, "--seed", 5, "--vocabulary", "seen")
     assert outcome(tmp_path / "alone") == outcome(one(out, "idpa-seed5"))
+
+
+def test_long_entries_fit_the_console(out, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("classifier.tuned_probe", quick_probe)
+    domain = classification_folder(tmp_path / ("d" * 120), RED, ["a", "b"], 1)
+    start(out, [domain], "--method", "linear,linear" + ":keys=1" * 15)
+    *lines, _saved_in = capsys.readouterr().out.splitlines()
+    assert max(map(len, lines)) <= 100 and any("95%" in line for line in lines)
 
 
 def test_the_trunk_sees_each_view_once(tasks, out, monkeypatch):

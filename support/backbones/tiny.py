@@ -57,7 +57,7 @@ def weights_file() -> Path:
 
 def _pretrain_once(path: Path, device: torch.device) -> None:
     """A second process waits for the first, so both get the same weights."""
-    print(f"Pretraining the tiny backbone: a few minutes, once, for {path}", file=sys.stderr)
+    print(f"Pretraining the tiny backbone: 4 to 20 minutes, once, for {path}", file=sys.stderr)
     path.parent.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(path.with_suffix(".lock")):
         if not path.exists():

@@ -36,6 +36,7 @@ BRIEF = {
     "detection": ["FAP", "CAP", "FFP", "routing"],
     "classification": ["ACC", "F1", "Forgetting", "routing"],
 }
+TRUNK = ["backbone", "precision", "quantize", "size", "corner", "routing_height"]  # what it heeds
 PANELS = 4  # entries that tasks.png can hold
 Learn = Callable[..., Record]  # train.learn_tasks
 
@@ -89,8 +90,7 @@ def compare(given: dict[str, Any], entries: list[str], seeds: list[int], learn: 
     trunks: dict[Any, Trunk] = {}
 
     def shared_trunk(kind: Kind, options: Options, top: int) -> Trunk:
-        key = (top, options.backbone, options.precision, options.size, options.routing_height)
-        key += (options.corner, options.quantize)  # type: ignore[assignment]
+        key = (top, *(getattr(options, name) for name in TRUNK))
         if key not in trunks:
             trunks.clear()  # one backbone and one cache at a time
             trunks[key] = load_trunk(kind, options, top)
@@ -103,7 +103,7 @@ def compare(given: dict[str, Any], entries: list[str], seeds: list[int], learn: 
             found = store.read_results(out)
             finished = len(found.get("tasks", [])) == len(tasks) and (out / "matrix.png").exists()
             if finished and not asked.overwrite:
-                print(f"{out.name}: finished earlier, skipped")
+                print(f"{report.shortened(out.name, 72)}: finished earlier, skipped")
             else:
                 found = learn(options | {"resume": not asked.overwrite}, tasks, shared_trunk)
             results.setdefault(entry, []).append(found)
@@ -195,11 +195,14 @@ def _save(folder: Path, results: dict[str, list[Record]]) -> str:
     csv.writer(text).writerows(sheet)
     for name, table in (("csv", text.getvalue()), ("md", f"{report.markdown(shown)}{notes}\n")):
         store.write(folder / f"table.{name}", table.encode(errors="backslashreplace"))
+    lines = [f"{name:<10} {report.MEANING[name]}" for name in BRIEF[kind]] + notes.split("\n")[1:]
+    lines.append("table.md adds each task's score, and the costs.")
     if len(results) <= PANELS:
+        lines.append("tasks.png shows each task's score as later ones are learned.")
         matrices = {entry: each[0]["matrix"] for entry, each in results.items()}
         seed = f"{note}, seed {first['settings']['seed']}"
         report.draw(plots.histories, folder / "tasks.png", matrices, first["tasks"], main, seed)
-    return _brief(shown, BRIEF[kind]) + notes + "\ntable.md adds each task's score, and the costs."
+    return _brief(shown, BRIEF[kind]) + "\n\n" + report.wrapped(lines)
 
 
 def _brief(table: list[list[str]], titles: list[str]) -> str:

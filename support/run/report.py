@@ -3,7 +3,7 @@
 import re
 import shlex
 import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +29,7 @@ HEADLINE = {
 _MARKUP = re.compile(r"[\\|$<*`\[~&]|(?<![^\W_])_|_(?![^\W_])")  # a_b is not emphasis
 WIDTH = 100  # of the console
 MEANING = {
-    "FAP": "final average AP: the mean of the last column",
+    "FAP": "final average AP: the mean over the tasks, at the end",
     "CAP": "the same mean, averaged over every point on the way",
     "FFP": "forgetting: the AP that earlier tasks lost after they were learned",
     "ACC": "accuracy at the end, as a mean over the tasks",
@@ -37,8 +37,9 @@ MEANING = {
     "BAcc": "balanced accuracy: the mean of the classes' recalls",
     "MCC": "Matthews' correlation: 0 is chance and 1 is perfect",
     "Forgetting": "the accuracy that earlier tasks lost since their best",
+    "routing": "the % of test images that found their task's expert",
 }
-FORGETTING = "--tasks polyp,nuclei,kidney_ct --shot 10 --backbone tiny --method sequential,idpa"
+FORGETTING = "--tasks brain_tumor,optic_disc,mammogram --backbone tiny --method sequential,idpa"
 EXAMPLES = 16  # tasks that examples.png and depth.png show
 
 
@@ -89,7 +90,7 @@ def announce(method: Method, options: Options, tasks: list[Task]) -> None:
 def progress_line(record: Record, total: int) -> None:
     row, name = record["matrix"][-1], record["tasks"][-1]["name"]
     score = f"{scoring.MAIN_SCORE[record['kind']]} {number(row[-1]):>6}"
-    print(f"[{len(row):>2}/{total}] {printable(name):<18} {score}", flush=True)
+    print(f"[{len(row):>2}/{total}] {shortened(printable(name), 56):<18} {score}", flush=True)
 
 
 def closing_table(results: Record) -> str:
@@ -109,7 +110,7 @@ def closing_table(results: Record) -> str:
     if (routed := results["routing_accuracy"]) is not None:
         lines.append(f"{'Routing':<10} {routed:>5.1f}%  of test images found their task's expert")
     if results["bound"]:
-        lines.append("This is a bound: it is told each image's task, or sees all tasks at once.")
+        lines.append("This is a bound, not a rival: it is told the task, or sees all at once.")
     if any(each.get("pick") == "typical" for each in results["task_settings"].values()):
         lines.append("The shots were the most typical images, and not the papers' random ones.")
     if gone := [task for task in results["tasks"] if task not in results["covers"]]:
@@ -131,6 +132,10 @@ def closing_table(results: Record) -> str:
     for task, scores in results["scores"].items():
         if (count := scores.get("false_positives_per_empty_image")) is not None:
             lines.append(f"{task}: {count:.2f} false positives per test image without boxes.")
+    return wrapped(lines)
+
+
+def wrapped(lines: Iterable[str]) -> str:
     return "\n".join(textwrap.fill(printable(line), WIDTH) for line in lines)
 
 
