@@ -35,7 +35,9 @@ class Crop(Collage):
         names, boxes = View(self.sample, self.side, self.task).objects()
         x0, y0, x1, y1 = self.window
         boxes = (boxes - (x0, y0, x0, y0)) / ((x1 - x0, y1 - y0) * 2)
-        return names, (1 - boxes[:, [2, 1, 0, 3]]) if self.flip else boxes
+        if self.flip:
+            boxes[:, [0, 2]] = 1 - boxes[:, [2, 0]]
+        return names, boxes
 
 
 def crop(view: View, box: np.ndarray, side: int, rng: random.Random | None = None) -> Crop:
