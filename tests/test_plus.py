@@ -1,16 +1,19 @@
 """idpa+'s additions, each against a worked example or the pixels themselves."""
 
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
+from torchvision.ops import box_iou
 
 from continual import answer, learn
 from data import Sample, Task, View
 from plus import IDPAPlus, guesses, tiles, vote
 from plus.collage import Donor, close_up, collage
+from plus.method import thinned
 from support.backbones.cache import Trunk
 from support.backbones.weights import load_backbone
 from support.options import completed
@@ -27,7 +30,8 @@ def square_task(side):
 
 
 def trained(task, **given):
-    given = {"backbone": "random", "method": "idpa+", "min_views": 4, "epochs": 0.5} | given
+    base = {"backbone": "random", "method": "idpa+", "min_views": 4, "epochs": 0}
+    given = {"outlines": False} | base | given
     options = completed(given, "detection", IDPAPlus)
     trunk = Trunk(load_backbone("detection", options, options.layers))
     method = IDPAPlus(trunk.model, options)
@@ -84,16 +88,76 @@ def test_the_boxes_of_a_collage_cover_exactly_its_white_squares(seed):
 
 @pytest.mark.parametrize(("side", "per_side"), [(60, 1), (26, 2), (6, 3)])
 def test_smaller_boxes_get_more_tiles(side, per_side):
-    method, _ = trained(square_task(side), epochs=0)
+    method, _ = trained(square_task(side))
     assert method.experts[0].tiles == per_side
 
 
-@pytest.mark.parametrize(
-    "switch", ["example_queries", "collage", "lora", "tiles", "voting", "outlines"]
-)
-def test_each_switch_changes_the_answer(switch):
+def test_tiles_show_a_small_object_larger_in_training():
+    task = square_task(6)
+
+    def typical_width(tiles):
+        method, trunk = trained(task, tiles=tiles, collage=False)
+        extra = method.views(task, [task], trunk)[4:]
+        return np.median([(view.objects()[1][0] @ (-1, 0, 1, 0)) for view in extra])
+
+    assert typical_width(False) < 1.5 * 6 / 200 < 2 * 6 / 200 < typical_width(True)
+
+
+def test_example_queries_widen_the_lead_of_the_objects_patch():
+    task = replace(square_task(26), names=["lesion"], mirror=False)
+    view = View(task.train[0], 128, task)
+
+    def lead(on):
+        method, trunk = trained(task, example_queries=on, zoom=1, collage=False, tiles=False)
+        logits, boxes = (part[0] for part in method(trunk([view]), 0))
+        best = box_iou(torch.tensor(view.objects()[1]).float(), boxes).argmax()
+        return logits[best] - logits.median()
+
+    assert lead(True) > lead(False) + 0.05
+
+
+@pytest.mark.parametrize("on", [True, False])
+def test_only_a_collage_shows_more_objects_than_were_labelled(on):
     task = square_task(26)
-    on, off = (trained(task, **{switch: value}) for value in (True, False))
-    a, b = (next(answer(method, task.train, trunk)).prediction for method, trunk in (on, off))
-    assert not torch.equal(a.boxes[0], b.boxes[0])
-    assert any(".blocks." in name for name in store.learned(off[0])) == (switch != "lora")
+    method, trunk = trained(task, collage=on)
+    assert max(len(v.objects()[0]) for v in method.views(task, [task], trunk)) == (3 if on else 1)
+
+
+def test_a_lora_lowers_the_loss_and_is_stored_only_if_asked_for():
+    task, loss = square_task(60), {}
+    for on in (True, False):
+        method, trunk = trained(task, lora=on, epochs=1, lr=1e-9, collage=False)  # prompts rest
+        loss[on] = method.loss(trunk([View(task.train[0], 128, task)]), trunk)
+        assert any(".blocks." in name for name in store.learned(method)) == on
+    assert loss[True] < 0.9 * loss[False]
+
+
+@pytest.mark.parametrize("on", [True, False])
+def test_only_with_voting_does_a_mirrored_image_get_the_mirrored_answer(on):
+    task = square_task(60)
+    method, trunk = trained(task, voting=on)
+    image = task.train[0].load().transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+    pair = [task.train[0], replace(task.train[0], digest="mirrored", load=lambda: image)]
+    a, b = (found.prediction.boxes[0] for found in answer(method, pair, trunk))
+    assert torch.allclose(a, torch.stack([1 - b[2], b[1], 1 - b[0], b[3]]), 0, 1e-3) == on
+
+
+@pytest.mark.parametrize("mirror", [True, False])
+def test_no_model_sees_a_mirror_image_where_left_and_right_differ(mirror, monkeypatch):
+    flips, image = [], View.image
+    monkeypatch.setattr(View, "image", lambda view: flips.append(view.flip) or image(view))
+    task = replace(square_task(12), mirror=mirror)
+    method, trunk = trained(task, outlines=True, epochs=1)
+    assert any(flips) == mirror
+    flips.clear()
+    next(answer(method, [replace(task.train[0], digest="new")], trunk))
+    assert any(flips) == mirror
+
+
+@pytest.mark.parametrize("shots", [2, 3, 6])
+def test_examples_and_instances_come_from_every_shot_alike(shots):
+    task = square_task(60)
+    task.train = [replace(task.train[0], name=str(i)) for i in range(shots)]
+    method, trunk = trained(task, views_per_image=2, example_queries=False, ipg=False)
+    taken = [view.sample.name for view in thinned(method.views(task, [task], trunk))]
+    assert sorted(taken) == sorted(2 * [sample.name for sample in task.train])

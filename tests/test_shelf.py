@@ -49,11 +49,11 @@ def options(tmp_path):
 
 def test_a_later_run_computes_nothing_and_gets_the_same(options, passes):
     plain = cache.load_trunk("detection", replace(options, cache=None), 2)([view(0)])
-    fine = Patches(replace(options, cache=None))(view(0))
+    fine = next(Patches(replace(options, cache=None))([view(0)], 1))
     for _ in range(2):
         batch = cache.load_trunk("detection", options, 2)([view(0)])
         assert torch.equal(batch.features, plain.features) and torch.equal(batch.query, plain.query)
-        assert torch.equal(Patches(options)(view(0)), fine) and len(passes) == 4
+        assert torch.equal(next(Patches(options)([view(0)], 1)), fine) and len(passes) == 4
 
 
 def test_whatever_changes_the_features_changes_the_key(options, passes, monkeypatch):
