@@ -1,5 +1,7 @@
 """Settings shared by all tests."""
 
+import gc
+
 import pytest
 import torch
 
@@ -18,6 +20,10 @@ def pytest_addoption(parser):
         action="store_true",
         help="also run the tests that need the pretrained weights (downloads them once)",
     )
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks all that PyTorch and transformers imported
 
 
 def pytest_collection_modifyitems(config, items):

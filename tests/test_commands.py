@@ -25,6 +25,7 @@ from command_helpers import (
     start,
 )
 from folder_writers import put
+from toy_tasks import quick_probe
 
 import train
 from methods import ToRe
@@ -38,6 +39,7 @@ from support.run.catalogue import METHODS
 @pytest.fixture(autouse=True)
 def _in_an_empty_folder(tmp_path, monkeypatch):
     blank_figures(monkeypatch)
+    monkeypatch.setattr("classifier.tuned_probe", quick_probe)
     monkeypatch.chdir(tmp_path)
 
 

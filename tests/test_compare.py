@@ -26,7 +26,8 @@ from support.run import compare
 
 
 @pytest.fixture(autouse=True)
-def _blank_figures(monkeypatch):
+def _quick(monkeypatch):
+    monkeypatch.setattr("classifier.tuned_probe", quick_probe)
     blank_figures(monkeypatch)
 
 
@@ -70,8 +71,7 @@ def test_the_table_holds_each_runs_own_result(tasks, out, tmp_path, capsys):
     assert outcome(tmp_path / "alone") == outcome(one(out, "idpa-seed5"))
 
 
-def test_long_entries_fit_the_console(out, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("classifier.tuned_probe", quick_probe)
+def test_long_entries_fit_the_console(out, tmp_path, capsys):
     domain = classification_folder(tmp_path / ("d" * 120), RED, ["a", "b"], 1)
     start(out, [domain], "--method", "linear,linear" + ":keys=1" * 15)
     *lines, _saved_in = capsys.readouterr().out.splitlines()
