@@ -24,7 +24,8 @@ from trunk import Trunk
 
 SITES = {"v": ["v"], "t": ["t"], "f": ["t2v", "v2t"]}  # --sites -> the attentions it means
 PROJECTION_LR = 3e-3  # for CCPKI's W_k and W_v, whose entries are far smaller than a prompt's
-GATE_LR = 0.02  # the gate starts at random, while LoRA only nudges what is pretrained
+GATE_LR = 0.02  # the gate is new, while LoRA only nudges what is pretrained
+GATE_VIEWS = 32  # enough to tell a new gate what is usual
 RATE_WEIGHT = 10  # a share that is 0.1 off then costs 0.1, enough to be felt beside the task's loss
 
 # What --scale, --context and --gate name. baselines/ablations.py adds the papers' other variants.
@@ -193,9 +194,15 @@ class ToRe(Pool):
         return RecursiveExpert(self.model, options, recursion)
 
     def begin(self, views: list[View], trunk: Trunk) -> Groups:
-        named = dict(self.experts[-1].named_parameters())
+        expert = self.experts[-1]
+        if expert.gated and isinstance(expert.recursion.gate, Gate):
+            below = nn.Sequential(*self.model.top[: expert.recurs_at + 1])
+            with self.model.autocast():
+                h = below(trunk(views[:GATE_VIEWS]).features)
+            expert.recursion.gate.start(h[:, 1:])
+        named = dict(expert.named_parameters())
         scores = [named.pop(name) for name in list(named) if ".gate.score." in name]
-        rate = GATE_LR if self.options.pooling == "gate" else self.options.lr
+        rate = GATE_LR if expert.gated else self.options.lr
         return [{"params": named.values()}, {"params": scores, "lr": rate}]
 
     def loss(self, batch: Batch, trunk: Trunk) -> Tensor:

@@ -10,10 +10,10 @@ every token. Here a gate picks tokens to go through one block again, up to K tim
 The block is frozen and carries a LoRA, e_k tells it which step this is, and each domain has its
 own gate, LoRA and e_k.
 
-The paper states that much. The formulas are our reading of it, as are: the gate's form; the scale
-s, which starts at 0 because a pretrained block was never meant to run twice; the target rates
-that keep the gate from shutting; that tokens which have left remain visible as keys; and R3,
-without which the gate does not find the lesions.
+The paper states that much. The formulas are our reading of it, as are: the gate's form and start;
+the scale s, which starts at 0 because a pretrained block was never meant to run twice; the target
+rates that keep the gate from shutting; that tokens which have left remain visible as keys; and R3,
+without which the label barely reaches the gate.
 
 Run `python recursion.py` to see where a trained gate spends the depth.
 """
@@ -29,6 +29,8 @@ from torch import Tensor, nn
 from transformer import Block
 
 STAY = 0.8  # the share of active tokens meant to go on to the next step
+RARE = 0.03  # the share of tokens that a new gate takes for unusual
+FIRM = 0.5  # the size of its first weights: training can turn them, and noise cannot
 
 
 class LoRA(nn.Module):
@@ -70,6 +72,17 @@ class Gate(nn.Module):
         self.score = nn.Linear(width, 1, bias=False)
         # How choosy each step is. At first it lets the target share of normal scores through.
         self.bias = nn.Parameter(torch.special.ndtri(target_shares(rate, K).clamp(0.01, 0.99)))
+
+    def start(self, h: Tensor) -> None:
+        """Face the tokens of h [B, L, D] that are least like others of their place and image.
+
+        From a random start, a gate whose task is easy may as well settle on all but the lesions.
+        """
+        x = F.layer_norm(h.float(), h.shape[-1:])
+        x = x - x.mean(0)
+        x = (x - x.mean(1, keepdim=True)).flatten(0, 1)  # [B L, D]
+        rare = x[x.norm(dim=-1).topk(math.ceil(RARE * len(x))).indices].mean(0, keepdim=True)
+        self.score.weight.data = FIRM * F.layer_norm(rare, rare.shape[-1:])
 
     def forward(self, h: Tensor, step: int) -> Tensor:
         """h [B, L, D] -> logits [B, L]."""

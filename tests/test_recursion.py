@@ -192,3 +192,14 @@ def test_r3_the_head_reads_tokens_by_the_gates_first_odds():
     h, gate = torch.randn(1, 3, D), torch.tensor([[[0.75, 0.5, 0.2], [0.1, 0.9, 0.9]]])
     expected = (3 * h[:, 0] + h[:, 1] + h[:, 2] / 4) / 4.25
     close(gated_mean(h, Trace(gate.round(), gate)), expected)
+
+
+def test_r1_a_started_gate_takes_a_rare_token_and_not_a_landmark():
+    """Every image has a strong token at place 0. A weaker one has its own place in each."""
+    landmark, lesion = torch.randn(2, D)
+    h = torch.randn(D) + 0.1 * torch.randn(20, 30, D)
+    h[:, 0] += 5 * landmark
+    h[range(20), range(1, 21)] += lesion
+    gate = Gate(D, K)
+    gate.start(h)
+    assert gate(h, 0).argmax(1).tolist() == list(range(1, 21))

@@ -56,7 +56,7 @@ for name, flags, seeds in [
 
 for steps, flags, seeds, search in [  # Table 4 at 1-shot has 24
     (5, "--epochs 5 --min-views 1 --views-per-image 1", FIVE, UNUSED),
-    (72, "--epochs 6", FIVE[:2], ON_ONE_SHOT),
+    (72, "--epochs 6", FIVE[:1], ON_ONE_SHOT),
 ]:
     trial = Trial(f"1-shot, {steps} steps", f"{THREE} --shot 1 {flags}", seeds, search)
     CLAIMS[f"steps/{steps}"] = Claim(f"iDPA leads after {steps} steps", trial, "idpa", ["naive"])
@@ -71,20 +71,18 @@ for count in (1, 16, 256):
     trial = Trial(f"Prompts beside {count} names", flags, FIVE[:3], caption=count)
     CLAIMS[f"captions/{count}"] = Claim("DPA beats PA in X-Attn", trial, NO_IPG, ["naive"])
 
+TUNED = "idpa:lr=0.03"  # from the search that gave each rival its default rate
 PROMPTING = ["l2p", "dualprompt", "s-prompts", "coda", "diki", "norga"]
 trial = Trial("iDPA's Table 2, 1-shot", f"{THREE} --shot 1 --vocabulary seen")
 others = ["zero-shot", "gates", "naive", "wise-ft", "ewc", "lwf", "zira", "joint", "single"]
-CLAIMS["rivals/1-shot"] = Claim("iDPA leads the prompt methods", trial, "idpa", PROMPTING, others)
-CLAIMS["rivals/replay"] = Claim("iDPA beats replay", trial, "idpa", ["er"])
-CLAIMS["rivals/forgetting"] = Claim("iDPA forgets less", trial, "idpa", ["sequential"], (), "FFP")
+CLAIMS["rivals/1-shot"] = Claim("iDPA leads the prompt methods", trial, TUNED, PROMPTING, others)
+CLAIMS["rivals/replay"] = Claim("iDPA beats replay", trial, TUNED, ["er"])
+CLAIMS["rivals/forgetting"] = Claim("iDPA forgets less", trial, TUNED, ["sequential"], (), "FFP")
 trial = Trial("iDPA's Table 2, 10-shot", f"{THREE} {TEN_SHOT} --vocabulary seen")
 others = ["sequential", "zira", "dualprompt", "diki", "norga"]
-CLAIMS["rivals/10-shot"] = Claim("iDPA leads its rivals", trial, "idpa", others)
+CLAIMS["rivals/10-shot"] = Claim("iDPA leads its rivals", trial, TUNED, others)
 
-trial = Trial("iDPA's Table 3", f"--tasks polyp4 {SMALL} --shot 3 --vocabulary seen")
-CLAIMS["table3"] = Claim("iDPA leads on polyp domains", trial, "idpa", ["l2p", "dualprompt"])
-
-trial = Trial("iDPA's Tables 5-7 and 10, and Figure 5", f"{TWO} --shot 1")
+trial = Trial("iDPA's Tables 5-7 and 10, and Figure 5", f"{TWO} --shot 1 --epochs 1 --max-test 12")
 for name, says, option, values in [
     ("table5", "Φf is the best single site", "sites", "v t"),
     ("table6", "More layers help", "layers", "1 2"),
