@@ -45,7 +45,7 @@ def product_with(weight: Tensor) -> Product:
     whole = rows.div_(s_w).round_().to(torch.int8)
     layout = torch.ops.onednn.qlinear_prepack(whole, [256, weight.shape[1]])
     weights = layout, s_w.flatten(), torch.zeros(len(weight), dtype=torch.long)
-    plain_output = None, 1.0, 0, torch.float32, "none", [], ""
+    plain_output: tuple = None, 1.0, 0, torch.float32, "none", [], ""
 
     def product(x: Tensor, bias: Tensor | None) -> Tensor:
         s_x = _scale(rows := _rotated(x))

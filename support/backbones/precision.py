@@ -23,10 +23,10 @@ class _FrozenViT(ViT):
 
 
 def choose_device(name: str) -> torch.device:
-    found = {"cuda": torch.cuda.is_available, "mps": torch.backends.mps.is_available}
-    if name in found and not found[name]():
+    found = torch.backends.mps.is_available() if name == "mps" else torch.cuda.is_available()
+    if name in ("cuda", "mps") and not found:
         raise InputError(f"--device {name}: PyTorch finds no GPU of that kind here")
-    return torch.device(name if name != "auto" else "cuda" if found["cuda"]() else "cpu")
+    return torch.device(name if name != "auto" else "cuda" if found else "cpu")
 
 
 def native_bf16(device: torch.device) -> bool:

@@ -97,7 +97,7 @@ def _read_normalisation(model: Backbone, folder: Path, timm: dict) -> None:
         raise ValueError("the pixels' stated deviation or scale is not a positive number")
     if not torch.allclose(pixel, usual):
         usual.copy_(pixel)
-        model.identity = f"{hashlib.sha256(pixel.numpy()).hexdigest()[:6]}+{model.identity}"
+        model.identity = f"{hashlib.sha256(pixel.numpy().data).hexdigest()[:6]}+{model.identity}"
 
 
 def as_trained(model: Backbone, identity: str) -> None:

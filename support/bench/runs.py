@@ -9,8 +9,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from safetensors.torch import load_file
+
 from data import InputError
 from support.options import Options, parse
+from support.run import store
 from support.run.benchmarks import load_task, locate
 
 HERE = Path(__file__).resolve().parents[2]
@@ -68,7 +71,7 @@ def against(other: Path, flags: list[str]) -> Iterator[list[str]]:
     options, trained, predicted = Options(**parse(flags)), [], []
     with tempfile.TemporaryDirectory() as scratch:
         tests = [load_task(place, options)[0].test[:IMAGES] for place in locate(options)]
-        files = []
+        files: list[Path] = []
         for sample in (sample for test in tests for sample in test):
             files.append(Path(scratch, f"{len(files)}.png"))
             sample.load().save(files[-1])
@@ -86,4 +89,11 @@ def repeated(flags: list[str]) -> Iterator[list[str]]:
     with tempfile.TemporaryDirectory() as scratch:
         flags = [*flags, "--cache", str(Path(scratch, "cache"))]
         first, second = (_train(HERE, *flags, "--out", Path(scratch, name)) for name in "ab")
+        a, b = (_outcome(Path(scratch, name)) for name in "ab")
     yield from _rows("A 1-shot run of idpa again under --cache, against the first", second, first)
+    yield ["... its weights and scores", "identical" if a == b else "different", "", ""]
+
+
+def _outcome(run: Path) -> tuple[dict, list]:
+    weights = {name: tensor.tolist() for name, tensor in load_file(run / store.POOL).items()}
+    return weights, store.read_record(run)["scores"]
