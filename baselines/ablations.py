@@ -7,7 +7,7 @@ from data import View
 from dpa import DecoupledPromptAttention, PromptAttention
 from methods import CONTEXTS, GATES, IDPA, SCALES
 from options import Options
-from recursion import STAY
+from recursion import STAY, Gate
 from trunk import Trunk
 
 
@@ -53,6 +53,13 @@ def context(options: Options, instances: dict[str, Tensor]) -> dict[str, Tensor]
     return instances
 
 
+class BlankGate(Gate):
+    """Keeps its random start, so whatever it comes to prefer, it learned from the labels."""
+
+    def start(self, h: Tensor) -> None:
+        pass
+
+
 class OpenGate(nn.Module):
     def forward(self, h: Tensor, step: int) -> Tensor:
         return h.new_full(h.shape[:2], 100.0)
@@ -89,3 +96,4 @@ def _whole_images(idpa: IDPA, views: list[View], trunk: Trunk) -> dict[str, Tens
 SCALES.update({"scalar": ScalarScale, "gate": GatedScale, "constant": ConstantScale})
 CONTEXTS.update({"other-layer": _swapped, "images": _whole_images, "noise": _swapped})
 GATES.update({"off": lambda *_: OpenGate(), "random": lambda width, K, rate: RandomGate(rate)})
+GATES["blank"] = BlankGate

@@ -176,7 +176,8 @@ class _Flags:
     # ToRe and its ablations
     max_depth: int = _option(_LESSON.max_depth, "K_max, recursion steps (Table 7)",
                              type=_number(int, 1, 100))
-    gate: str = _option(_LESSON.gate, "off lets every token recur (Table 6); random is the control",
+    gate: str = _option(_LESSON.gate, "off lets every token recur (Table 6); random is the "
+                        "control; blank is learned from a random start",
                         choices=list(GATES))
     iteration_embedding: bool = _on_off(_LESSON.iteration_embedding,
         "tell the block its step (Table 6)")

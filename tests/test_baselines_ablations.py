@@ -148,6 +148,15 @@ def test_gate_random_meets_the_rate_and_repeats_itself(rate):
     assert gate(h[1:2], 0).equal(gate(h, 0)[1:2]) and not list(gate.parameters())
 
 
+@pytest.mark.parametrize("gate", ["learned", "blank"])
+def test_gate_blank_starts_knowing_nothing_of_the_images(gate):
+    first, second = (Learner("tore", "classification", gate=gate) for _ in range(2))
+    second.stream.reverse()
+    first.begin(), second.begin()
+    a, b = (each.method.experts[0].recursion.gate.score.weight for each in (first, second))
+    assert a.equal(b) == (gate == "blank")
+
+
 @pytest.mark.parametrize("embedded", [True, False])
 def test_iteration_embedding_off_keeps_e_at_zero(embedded):
     learner = Learner("tore", "classification", 1, epochs=2, iteration_embedding=embedded)

@@ -16,7 +16,7 @@ from support import MOVED
 ROOT = Path(__file__).parents[1]
 RELEASED = json.loads((ROOT / "tests/fixtures/public_names.json").read_bytes())
 LESSON = sorted(path.stem for path in ROOT.glob("*.py"))
-BASE = ["support.command", "support.files", "support.options"]
+BASE = ["support.command", "support.files", "support.options", "support.startup"]
 RUN = ["baselines", "plus", *BASE, "support.readers", "support.phantoms", "support.backbones"]
 MAY_IMPORT = {  # besides the lesson and itself
     "baselines": [],

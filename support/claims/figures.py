@@ -24,7 +24,7 @@ from transformer import Attention, Shape
 from trunk import Trunk
 
 SEED = 1
-RATES = {"ipg": (0.1, 1, 0.1), "dpa": (0.1, 1), "recursion": (0.003, 0.003, 0.003)}  # as searched
+RATES = {"ipg": (0.03, 1, 3), "dpa": (0.3, 0.3), "recursion": (0.003, 0.003, 0.01)}  # as searched
 NOTE = "Phantoms built for this idea; the tiny backbone; one seed. Boxes mark the true lesions."
 Arm = tuple[Method, Trunk, Scores]
 
