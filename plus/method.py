@@ -54,7 +54,7 @@ class PlusExpert(PromptExpert):
 
 
 class IDPAPlus(IDPA):
-    defaults = {"epochs": 2, "projection_rank": 8, "size": 384, "corner": True, "quantize": True}
+    defaults = {"epochs": 2, "projection_rank": 8, "quantize": True}
     options: Options
 
     def __init__(self, model: Detector, options: Options) -> None:

@@ -217,9 +217,9 @@ class _Flags:
                            choices=["gate", "mean"])
     refit: bool = _on_off(_LESSON.refit, "fit the head again when the expert is trained")
     corner: bool = _on_off(False, "give a small image the pretrained positions of a large one's "
-                           "corner, in place of resampled ones (default: on for idpa+)")
-    look_twice: bool = _on_off(True, "idpa+: outline the best boxes again, enlarged; it needs "
-                               "--outlines on")
+                           "corner, in place of resampled ones")
+    look_twice: bool = _on_off(False, "idpa+: outline more coarsely, then the best boxes again, "
+                               "enlarged; it needs --outlines on")
 
 
 class Options(_Flags, lesson.Options):

@@ -147,7 +147,7 @@ def test_no_model_sees_a_mirror_image_where_left_and_right_differ(mirror, monkey
     flips, image = [], View.image
     monkeypatch.setattr(View, "image", lambda view: flips.append(view.flip) or image(view))
     task = replace(square_task(12), mirror=mirror)
-    method, trunk = trained(task, outlines=True, epochs=1)
+    method, trunk = trained(task, outlines=True, look_twice=True, epochs=1)
     assert any(flips) == mirror
     flips.clear()
     next(answer(method, [replace(task.train[0], digest="new")], trunk))

@@ -41,7 +41,7 @@ class OnDevice(Tensor):
 )
 def test_a_batch_waits_a_few_times_however_many_images_it_has(name, kind, most, monkeypatch):
     given = {"backbone": "random", "size": 64, "min_views": 2, "epochs": 0, "device": "cpu"}
-    options = completed(given, kind, METHODS[name])
+    options = completed(given | {"look_twice": True}, kind, METHODS[name])
     trunk = Trunk(load_backbone(kind, options, METHODS[name].top_blocks(options)))
     trunk.batch_size = 64
     if kind == "detection":

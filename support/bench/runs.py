@@ -66,8 +66,8 @@ def _rows(measure: str, ours: Cost, theirs: Cost) -> Iterator[list[str]]:
         yield [name, f"{a:.3g} s", f"{b:.3g} s", f"{b / a:.2f}×"]
 
 
-def against(other: Path, flags: list[str]) -> Iterator[list[str]]:
-    """idpa+ from this checkout and from the other, each with its own defaults."""
+def against(other: Path, flags: list[str], own: list[str]) -> Iterator[list[str]]:
+    """idpa+ from this checkout, which also gets its `own` flags, and from the other."""
     options, trained, predicted = Options(**parse(flags)), [], []
     with tempfile.TemporaryDirectory() as scratch:
         tests = [load_task(place, options)[0].test[:IMAGES] for place in locate(options)]
@@ -75,9 +75,9 @@ def against(other: Path, flags: list[str]) -> Iterator[list[str]]:
         for sample in (sample for test in tests for sample in test):
             files.append(Path(scratch, f"{len(files)}.png"))
             sample.load().save(files[-1])
-        for i, checkout in enumerate((HERE, other)):
+        for i, (checkout, more) in enumerate([(HERE, own), (other, [])]):
             run = Path(scratch, str(i))
-            trained.append(_train(checkout, *flags, "--method", "idpa+", "--out", run))
+            trained.append(_train(checkout, *flags, *more, "--method", "idpa+", "--out", run))
             predicted.append(Cost(*_python(checkout, _PREDICT, options.device, run, *files)))
     yield from _rows("A cold 1-shot run of idpa+, against the other checkout", *trained)
     ours, theirs = (cost.memory / 1e9 for cost in trained)

@@ -184,6 +184,7 @@ def _parser() -> Parser:
     add("--device", default="auto", choices=DEVICES)
     add("--rounds", type=COUNT, help="timings behind each median (default: 3, or 9 on CUDA)")
     add("--against", type=Path, metavar="DIR", help="time idpa+ against this other checkout's")
+    add("--ours", default="", metavar="FLAGS", help="with --against: flags for our side alone")
     add("--tasks", default="polyp", help="train.py's, for repeat and --against (default: polyp)")
     add("--data", type=Path, metavar="DIR", help="train.py's; without it, the tasks are phantoms")
     add("--max-test", type=COUNT, help="train.py's")
@@ -212,5 +213,5 @@ def main(argv: list[str] | None = None) -> None:
             flags += ["--data", str(args.data.resolve())] if args.data else []
             flags += ["--max-test", str(args.max_test)] if args.max_test else []
             rows = [*runs.repeated(flags)] if "repeat" in args.parts else []
-            rows += runs.against(args.against, flags) if args.against else []
+            rows += runs.against(args.against, flags, args.ours.split()) if args.against else []
             print(f"{hardware(device)}; train.py {' '.join(flags)}.\n\n{_markdown(rows)}")
