@@ -86,7 +86,7 @@ def histories(
         for task in range(len(rows)):
             known = [(i, row[task]) for i, row in enumerate(rows[task:], task + 1)]
             points = np.array([point for point in known if point[1] is not None]).reshape(-1, 2)
-            style = {"marker": "o", "ms": 4.5 * (len(rows) <= _MOST), "clip_on": False}
+            style: Any = {"marker": "o", "ms": 4.5 * (len(rows) <= _MOST), "clip_on": False}
             axes.plot(*points.T, color=_SERIES_COLOURS[task % 20], **style)
         axes.xaxis.set_major_locator(MaxNLocator(15, integer=True, min_n_ticks=1))
         axes.set(title=name, xlabel="tasks learned", xlim=(0.5, len(rows) + 0.5))

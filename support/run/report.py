@@ -169,7 +169,8 @@ def figures(folder: Path, results: Record, method: Method, trunk: Trunk) -> None
     if results["kind"] == "classification":
         f1 = [results["scores"].get(task, {}).get("F1") for task in tasks]
         draw(plots.bars, folder / "f1.png", {name: f1}, tasks, "macro-F1", note)
-    if results["settings"]["examples"] or note == "phantom data":
+    asked = getattr(method.options, "examples", False)  # by this command, and not the stored one
+    if asked or note == "phantom data":
         _examples(folder, results, method, trunk)
     draw(plots.matrix, folder / "matrix.png", matrix, tasks, score, note)
 
