@@ -85,14 +85,15 @@ class SAMWithMemory(SAM):
         sam = _sam("Sam2VideoModel", self.model.device)
         from transformers import Sam2VideoInferenceSession
 
-        bank = Sam2VideoInferenceSession(None, SIDE, SIDE, *[self.model.device] * 3, torch.float32)
+        device = self.model.device  # for computing, for the state and for the frames
+        bank = Sam2VideoInferenceSession(None, SIDE, SIDE, device, device, device, torch.float32)
         for frame, view in enumerate(view for view in views if name in view.objects()[0]):
             names, boxes = view.objects()
             corners = SIDE * torch.tensor(boxes[names.index(name)]).float().view(1, 1, 2, 2)
             box = {"point_coords": corners, "point_labels": torch.tensor([[[2, 3]]])}
             bank.add_point_inputs(bank.obj_id_to_idx(0), frame, box)
             bank.obj_with_new_inputs = [0]
-            sam(bank, frame, _pixels(view, self.model.device)[0])
+            sam(bank, frame, _pixels(view, device)[0])
         return bank
 
     def find(self, pixels: Tensor, task: int) -> Prediction:

@@ -1,4 +1,4 @@
-"""The commands at the top of docs/usage.md, run as they stand on phantoms, and docs/clinic.md's."""
+"""The commands at the top of docs/usage.md, run as they stand on phantoms, and their measure."""
 
 import csv
 import json

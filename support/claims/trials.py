@@ -171,7 +171,8 @@ class Ledger:
         unread = {*in_scope("command"), "method"} - {"precision"}
         settings = {name: value for name, value in asdict(options).items() if name not in unread}
         data = [(s.digest, s.labels, s.boxes.tolist()) for t in tasks for s in t.train + t.test]
-        parts = _code(method_class), method_class.__name__, settings, data, cell.trial.caption
+        code = _code(method_class.__mro__)
+        parts = code, method_class.__name__, settings, data, cell.trial.caption
         return self.folder / f"{hashlib.sha256(repr(parts).encode()).hexdigest()[:16]}.json"
 
     def tuned(self, trial: Trial, arms: Sequence[str]) -> list[str]:
@@ -200,9 +201,9 @@ class Ledger:
 
 
 @lru_cache
-def _code(method_class: type[Method]) -> str:
+def _code(classes: tuple[type, ...]) -> str:
     lesson = [Path(methods.__file__).with_name(f"{name}.py") for name in compare.LESSON]
-    own = {inspect.getfile(c) for c in method_class.__mro__ if issubclass(c, Method)}
+    own = {inspect.getfile(c) for c in classes if issubclass(c, Method)}
     return compare.hash_of({*lesson, *map(Path, {*own, ablations.__file__})})
 
 

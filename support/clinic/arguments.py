@@ -51,6 +51,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     """The flags, and in `files` the inputs to predict on: none if --report is all that is asked."""
     args = _parser().parse_args(argv)
     given = {f"--{k.replace('_', '-')}": v for k, v in vars(args).items() if v}
+    files: list[tuple[str, Path]]
     files = [(flag, given[flag]) for flag in ("--json", "--csv", "--summary") if flag in given]
     folders = {flag: given[flag] for flag in ("--draw", "--export", "--report") if flag in given}
     needs = {"--depth": "--draw", "--max-detections": "--report"}

@@ -31,11 +31,11 @@ def if_asked(run: Run) -> None:
     sweeps = task.kind == "detection" or method.tasks[i].multilabel
     if options.sensitivity and not sweeps:
         raise InputError(f"--sensitivity: {task.name} names one class an image, by no threshold")
-    old = run.points.get(
+    old: Point = run.points.get(
         task.name, {"threshold": 0.5, "same_iou": 0, "nests": False, "shots": None}
     )
     samples = _usable(task, splits, old)
-    point = old | {"fitted_on": "calibration", "calibrated_on": list(map(operating.mark, samples))}
+    point = dict(old, fitted_on="calibration", calibrated_on=list(map(operating.mark, samples)))
     point |= {k: max(old[k], value) for k, value in operating.overlap_rule(samples).items()}
     point["sensitivity"] = options.sensitivity
     distances = 1 - method.keys[i](reading.queries(method, samples, trunk))

@@ -83,9 +83,9 @@ class Export:
                 x0, y0, x1, y1 = row["box"]
                 w, h = round(x1 - x0, 2), round(y1 - y0, 2)
                 category = classes.index(row["label"]) + 1
-                box = {"id": len(boxes) + 1, "image_id": i, "category_id": category}
-                box |= {"bbox": [x0, y0, w, h], "area": round(w * h, 2), "segmentation": []}
-                boxes += [box | {"iscrowd": 0}] * (w > 0 and h > 0)
+                ids = {"id": len(boxes) + 1, "image_id": i, "category_id": category}
+                shape = {"bbox": [x0, y0, w, h], "area": round(w * h, 2), "segmentation": []}
+                boxes += [ids | shape | {"iscrowd": 0}] * (w > 0 and h > 0)
         return {
             "info": {"description": "Model-labelled by nanomedcl, and not yet checked"},
             "licenses": [],

@@ -38,8 +38,8 @@ def write(answerer: Answerer, args: argparse.Namespace) -> str:
     given = {name: getattr(args, name) for name in READING}
     i, task, parts = labelled.read(folder, method, Trunk(method.model), answerer.routes[0], given)
     samples = list({s.name: s for part in parts.values() for s in part}.values())
-    patients = splits.groups(samples, args.group_by)
-    patients = [patients.get(sample.name) or sample.digest for sample in samples]
+    groups = splits.groups(samples, args.group_by)
+    patients = [groups.get(sample.name) or sample.digest for sample in samples]
     said = list(progress(_said(answerer, samples), "scoring", len(samples)))
 
     point = answerer.points.get(task.name)
@@ -152,7 +152,8 @@ def _worst(
     task: Task, said: list[Said], kept: list[Any], shown: list[Outcome]
 ) -> tuple[list[Report], list[Report]]:
     """Each image's worst: the miss that no guess came near, and the surest false alarm."""
-    misses, alarms = [], []
+    misses: list[Report] = []
+    alarms: list[Report] = []
     for each, prediction, outcome in zip(said, kept, shown):
         sample, file = each.sample, {"file": each.sample.name}
         guesses = outcomes.boxes_of(task, sample, each.prediction)
@@ -160,7 +161,7 @@ def _worst(
         if outcome.missed.any():
             on = findings.overlaps(sample.boxes, guesses.xyxy)[0] >= outcomes.HIT_IOU
             on &= np.array(sample.labels)[:, None] == guesses.labels
-            best = (on * guesses.scores).max(1, initial=0)  # per true object
+            best = (on * np.asarray(guesses.scores)).max(1, initial=0)  # per true object
             j = int(np.where(outcome.missed, best, np.inf).argmin())
             miss = {"label": task.classes[sample.labels[j]], "score": float(best[j])}
             misses.append(file | miss | {"box": sample.boxes[j].tolist(), "findings": found})
