@@ -53,6 +53,9 @@ class NearIdentity(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return x + (x if self.A is None else x @ self.A) @ self.B
 
+    def transposed(self, x: Tensor) -> Tensor:
+        return x + (x @ self.B.T if self.A is None else x @ self.B.T @ self.A.T)
+
 
 class CCPKI(nn.Module):
     """Continual Concept Perception and Knowledge Integration, Eq. 8."""
@@ -65,10 +68,11 @@ class CCPKI(nn.Module):
 
     def attention(self, p: Tensor, I: Tensor) -> Tensor:
         """Prompts p [l, D] over instances I [M, D] -> [l, M]. The paper omits the transpose."""
-        return (p @ self.W_k(I).T / math.sqrt(p.shape[-1])).softmax(-1)
+        # p (I W_k)ᵀ = (p W_kᵀ) Iᵀ: ten prompts are cheaper to project than a thousand instances
+        return (self.W_k.transposed(p) @ I.T / math.sqrt(p.shape[-1])).softmax(-1)
 
     def forward(self, p: Tensor, I: Tensor) -> Tensor:
-        p_dot = self.attention(p, I) @ self.W_v(I)  # [l, D]
+        p_dot = self.W_v(self.attention(p, I) @ I)  # [l, D]
         return p + self.alpha * torch.tanh(self.tau * p_dot)  # p̈ [l, D]
 
 
