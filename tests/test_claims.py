@@ -63,6 +63,11 @@ def test_the_search_climbs_to_each_arms_best_rate_on_seeds_of_its_own(tmp_path, 
     assert tuned == ["naive:lr=3", "idpa:lr=0.03"] and seen == {(trials.SEARCH_SEED, True)}
 
 
+def test_the_search_climbs_out_of_rates_that_change_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr(trials, "_scores", lambda cell: {"score": cell.arm == "naive:lr=1"})
+    assert Ledger(tmp_path, {}).tuned(replace(TOY, search=""), ["naive"]) == ["naive:lr=1"]
+
+
 def test_the_command_runs_only_what_is_missing(tmp_path, monkeypatch, capsys):
     monkeypatch.setitem(CLAIMS, "toy", Claim("A toy claim", TOY, "idpa", ["naive"]))
     ran, train = [], trials.train

@@ -24,7 +24,7 @@ from transformer import Attention, Shape
 from trunk import Trunk
 
 SEED = 1
-RATES = {"ipg": (0.03, 1, 3), "dpa": (0.3, 0.3), "recursion": (0.003, 0.003, 0.01)}  # as searched
+RATES = {"ipg": (0.03, 1, 3), "dpa": (0.3, 0.3), "recursion": (0.003, 0.03, 0.03)}  # as searched
 NOTE = "Phantoms built for this idea; the tiny backbone; one seed. Boxes mark the true lesions."
 Arm = tuple[Method, Trunk, Scores]
 
@@ -124,7 +124,9 @@ def dpa_figure(figure: Figure, arms: list[Arm]) -> None:
     show_scores(second, arms[1], f"With PA, whose prompts get {arms[1][2]['share_v']:.0f}%")
 
 
-@saved("recursion", "Recursion: told only each image's label, the gate finds the lesion")
+@saved(
+    "recursion", "Recursion: the gate sends the one unusual patch deepest, and the head reads it"
+)
 def recursion_figure(figure: Figure, arms: list[Arm]) -> None:
     (method, trunk, scores), plain, random = arms
     sample = next(sample for sample in method.tasks[0].test if len(sample.boxes))

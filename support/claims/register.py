@@ -27,13 +27,17 @@ flags = "--backbone tiny --size 192 --sites v"
 trial = Trial("Crowds: prompts among 144 patches", flags, FIVE, "", 2, spots.crowds)
 CLAIMS["dpa"] = Claim("DPA keeps prompts from drowning", trial, NO_IPG, ["naive"])
 
-flags = "--backbone tiny --size 192 --epochs 10 --views-per-image 1 --batch 8"
-trial = Trial("Specks: one patch of 144", flags, (6, 7, 8, 9, 10), "", problem=spots.specks)
-# Here the harmless spots are what looks unusual, so the gate's default start would mislead it.
-BLANK, RANDOM = "tore:gate=blank", "tore:gate=random"
-CLAIMS["recursion"] = Claim("The gate finds a rare lesion", trial, BLANK, ["lora", RANDOM])
+flags = "--backbone tiny --size 192 --views-per-image 1"
+trial = Trial("Specks: one patch of 144", flags, (21, 22, 23, 24, 25), "", 2, spots.specks)
+RANDOM = "tore:gate=random"
+CLAIMS["recursion"] = Claim("The gate finds a rare lesion", trial, "tore", ["lora", RANDOM])
 says = "The extra steps add to the gate's pooling"  # at a rate of 0 the gate only weights tokens
-CLAIMS["pooling"] = Claim(says, trial, BLANK, [f"{BLANK}:rate=0"])
+CLAIMS["pooling"] = Claim(says, trial, "tore", ["tore:rate=0"])
+says = "Starting on unusual tokens helps"
+CLAIMS["start"] = Claim(says, trial, "tore", ["tore:gate=blank"])
+flags = f"{flags} --epochs 10 --batch 8"
+trial = Trial("Specks, for ten epochs", flags, (11, 12, 13, 14, 15), "", 2, spots.specks)
+CLAIMS["longer"] = Claim("The gate still leads after ten epochs", trial, "tore", ["lora", RANDOM])
 
 # iDPA on real images
 

@@ -196,7 +196,8 @@ class Ledger:
             for entry, found in self.run(search, list(due), seeds).items():
                 arm, rung = due[entry]
                 tried[arm][rung] = statistics.mean(scores["score"] for scores in found)
-            best = {arm: max(scores, key=scores.__getitem__) for arm, scores in tried.items()}
+            # Rates that are too low to change an answer tie, so a tie goes to the higher rate.
+            best = {arm: max(zip(by.values(), by))[1] for arm, by in tried.items()}
         return [f"{arm}:lr={LADDER[best[arm]]:g}" if arm in best else arm for arm in arms]
 
 

@@ -6,7 +6,6 @@ draws new images and, for the detector, new hues.
 
 import colorsys
 import math
-from collections.abc import Sequence
 from functools import partial
 from random import Random
 
@@ -47,28 +46,25 @@ def _find_the_hue(name: str, shots: int, tests: int, side: int, others: int) -> 
     return Task(name, "detection", "phantom", ["lesion"], ["lesion"], **about)  # type: ignore
 
 
-def specks(seed: int, images: int = 96, tests: int = 60) -> list[Task]:
-    """For the recursion, rare small lesions: one speck among 10 to 20 larger spots, or none.
+def specks(seed: int, images: int = 8, tests: int = 64) -> list[Task]:
+    """For the recursion, rare small lesions: one speck on a ground of many tints.
 
-    A third of the images are healthy. The speck is smaller than one of the 144 patches, and its
-    hue, which no harmless spot has, is its class.
+    The speck is smaller than one of the 144 patches, and its hue is its class. In a mean over the
+    patches the ground's tints outweigh it, and two images a class hardly say where to look.
     """
     rng, samples, side = Random(f"specks-{seed}"), [], 192
+    names = [f"{hue} lesion" for hue in ("red", "green", "cyan", "purple")]
     for i in range(images + tests):
-        lesion = _scatter(rng, side, [[], [0.0], [0.78]][i % 3], (5, 6))
-        hues = [rng.uniform(0.17, 0.55) for _ in range(rng.randint(10, 20))]
-        spots = _scatter(rng, side, hues, (7, 12), lesion)
-        samples.append(_sample(f"specks-{seed}/{i}", side, spots, len(lesion), (i % 3,)))
-    names = ["healthy", "red lesion", "purple lesion"]
+        label = i // 2 % len(names)
+        lesion = _scatter(rng, side, [label / len(names)], (5, 6))
+        samples.append(_sample(f"specks-{seed}/{i}", side, lesion, 1, (label,), tints=3))
     train, test = samples[:images], samples[images:]
     return [Task("specks", "classification", "phantom", names, names, train=train, test=test)]
 
 
-def _scatter(
-    rng: Random, side: int, hues: list[float], radii: tuple[int, int], first: Sequence[Spot] = ()
-) -> list[Spot]:
-    """The first spots and then one of each hue, none touching another."""
-    spots, left = list(first), list(hues)
+def _scatter(rng: Random, side: int, hues: list[float], radii: tuple[int, int]) -> list[Spot]:
+    """A spot of each hue, none touching another."""
+    spots, left = list[Spot](), list(hues)
     while left:
         r = rng.uniform(*radii)
         x, y = rng.uniform(r, side - r), rng.uniform(r, side - r)
@@ -77,19 +73,24 @@ def _scatter(
     return spots
 
 
-def _sample(name: str, side: int, spots: list[Spot], boxed: int, labels: tuple[int, ...]) -> Sample:
+def _sample(
+    name: str, side: int, spots: list[Spot], boxed: int, labels: tuple[int, ...], tints: int = 1
+) -> Sample:
     boxes = np.array([(x - r, y - r, x + r, y + r) for x, y, r, _ in spots[:boxed]]).reshape(-1, 4)
     digest = f"{seed_of(name, side, spots):x}"
-    return Sample(name, digest, partial(_paint, name, side, spots), (side, side), labels, boxes)
+    paint = partial(_paint, name, side, spots, tints)
+    return Sample(name, digest, paint, (side, side), labels, boxes)
 
 
-def _paint(name: str, side: int, spots: list[Spot]) -> Image.Image:
+def _paint(name: str, side: int, spots: list[Spot], tints: int) -> Image.Image:
+    """The ground's clouds are grey with one tint, and coloured with three."""
     noise = np.random.default_rng(seed_of(name))
     image = Image.new("RGB", (side, side), tuple(noise.integers(50, 90, 3).tolist()))
     pen = ImageDraw.Draw(image)
     for x, y, r, hue in spots:
         colour = tuple(int(255 * c) for c in colorsys.hsv_to_rgb(hue, 0.7, 0.85))
         pen.ellipse((x - r, y - r, x + r, y + r), colour)
-    clouds = Image.fromarray(noise.standard_normal((8, 8), np.float32)).resize((side, side))
-    pixels = np.asarray(image) + 10 * np.asarray(clouds)[..., None]
+    coarse = noise.standard_normal((tints, 8, 8), np.float32)
+    clouds = [np.asarray(Image.fromarray(tint).resize((side, side))) for tint in coarse]
+    pixels = np.asarray(image) + 10 * np.stack(clouds, -1)
     return Image.fromarray(pixels.clip(0, 255).astype(np.uint8))
