@@ -45,11 +45,15 @@ def test_an_image_of_the_pretrained_size_or_more_is_seen_as_before(side):
 
 @pytest.mark.pretrained
 def test_owlvit_boxes_a_ball_at_256_px_only_with_cropped_positions():
-    image, box = Image.new("RGB", (256, 256), "white"), (140, 70, 210, 140)
-    ImageDraw.Draw(image).ellipse(box, "red")
-    fit = {}
-    for on in (True, False):
-        model = load_backbone("detection", Options(corner=on, device="cpu"), 3)
+    def best_box(side, corner):
+        image = Image.new("RGB", (side, side), "white")
+        ImageDraw.Draw(image).ellipse(ball, "red")
+        model = load_backbone("detection", Options(corner=corner, device="cpu"), 3)
         logits, boxes = detect(model, pil_to_tensor(image)[None])
-        fit[on] = box_iou(boxes[0, logits.argmax(), None], torch.tensor([box]) / 256)
-    assert fit[False] < 0.8 and fit[True] > 0.9
+        return side * boxes[0, logits.argmax(), None]
+
+    ball = (140, 70, 210, 140)
+    expected = best_box(768, False)  # at the size it was pretrained on, with a margin of 2 px
+    assert box_iou(expected, torch.tensor([ball])) > 0.85
+    assert box_iou(best_box(256, True), expected) > 0.95
+    assert box_iou(best_box(256, False), expected) < 0.5
