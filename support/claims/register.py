@@ -31,8 +31,8 @@ flags = "--backbone tiny --size 192 --views-per-image 1"
 trial = Trial("Specks: one patch of 144", flags, (21, 22, 23, 24, 25), "", 2, spots.specks)
 RANDOM = "tore:gate=random"
 CLAIMS["recursion"] = Claim("The gate finds a rare lesion", trial, "tore", ["lora", RANDOM])
-says = "The extra steps add to the gate's pooling"  # at a rate of 0 the gate only weights tokens
-CLAIMS["pooling"] = Claim(says, trial, "tore", ["tore:rate=0"])
+says = "Ordinary tokens gain from recurring"  # at a rate of 0, only the top hundredth recurs
+CLAIMS["quota"] = Claim(says, trial, "tore", ["tore:rate=0"])
 says = "Starting on unusual tokens helps"
 CLAIMS["start"] = Claim(says, trial, "tore", ["tore:gate=blank"])
 flags = f"{flags} --epochs 10 --batch 8"
