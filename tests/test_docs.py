@@ -71,7 +71,8 @@ def parser_of(monkeypatch):
     def run(words):
         module = words[1] if words[0] == "-m" else words[0].removesuffix(".py")
         with monkeypatch.context() as patch, pytest.raises(Parsed) as stopped:
-            patch.setattr(argparse.ArgumentParser, "parse_args", stop)
+            for way in ("parse_args", "parse_intermixed_args", "parse_known_args"):
+                patch.setattr(argparse.ArgumentParser, way, stop)
             patch.setattr(sys, "excepthook", sys.excepthook)
             runpy.run_module(module, run_name="__main__")
         return stopped.value.args[0]
@@ -84,7 +85,9 @@ def parser_of(monkeypatch):
 def test_commands_parse(page, parser_of):
     for words in commands(page):
         given = words[1 + (words[0] == "-m") :]
-        if given and "--help" not in given and "..." not in given:
+        if "support.claims.clinic" in words:  # it hands other flags on to train.py
+            parse(parser_of(words).parse_known_args(given)[1])
+        elif given and "--help" not in given and "..." not in given:
             method = getattr(parser_of(words).parse_args(given), "method", None) or ""
             for entry in method.split(",") if words[0] == "train.py" else []:
                 assert not entry or entry.isupper() or entry_options(entry)

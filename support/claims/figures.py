@@ -125,7 +125,8 @@ def dpa_figure(figure: Figure, arms: list[Arm]) -> None:
 
 
 @saved(
-    "recursion", "Recursion: the gate keeps the unusual patch to the last step, and the head reads it"
+    "recursion",
+    "Recursion: the gate keeps the unusual patch to the last step, and the head reads it",
 )
 def recursion_figure(figure: Figure, arms: list[Arm]) -> None:
     (method, trunk, scores), plain, random = arms
