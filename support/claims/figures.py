@@ -130,7 +130,7 @@ def dpa_figure(figure: Figure, arms: list[Arm]) -> None:
 )
 def recursion_figure(figure: Figure, arms: list[Arm]) -> None:
     (method, trunk, scores), plain, random = arms
-    sample = next(sample for sample in method.tasks[0].test if len(sample.boxes))
+    sample = method.tasks[0].test[0]
     ((*_, prediction),) = answer(method, [sample], trunk)
     active, gate = prediction.trace  # [K, L] each
     first, *steps, last = figure.subplots(1, len(active) + 2)

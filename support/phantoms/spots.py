@@ -76,7 +76,7 @@ def _scatter(rng: Random, side: int, hues: list[float], radii: tuple[int, int]) 
 def _sample(
     name: str, side: int, spots: list[Spot], boxed: int, labels: tuple[int, ...], tints: int = 1
 ) -> Sample:
-    boxes = np.array([(x - r, y - r, x + r, y + r) for x, y, r, _ in spots[:boxed]]).reshape(-1, 4)
+    boxes = np.array([(x - r, y - r, x + r, y + r) for x, y, r, _ in spots[:boxed]])
     digest = f"{seed_of(name, side, spots):x}"
     paint = partial(_paint, name, side, spots, tints)
     return Sample(name, digest, paint, (side, side), labels, boxes)
