@@ -4,8 +4,11 @@
     --collage           training views get pasted copies of the objects, and other colours
     --lora              the expert also has a LoRA in the top blocks
     --tiles             a task whose boxes are small is also trained and searched in close-ups
-    --voting            patches vote on each box, in the image and in its mirror image
+    --voting            patches vote on each box
     --outlines          a second frozen ViT, with finer patches, corrects each box and its score
+
+`--lean`, also on, halves the cost of an image: it has no pass over the mirror image, coarser
+outlines, and only those tiles in which the outline map is high.
 
 Two more are off by default. With `--size 384` they trade accuracy for time.
 

@@ -16,7 +16,7 @@ from methods import IDPA, PromptExpert
 from plus import outlines, second_look
 from plus.collage import Donor, close_up, collage
 from plus.examples import directions
-from plus.tiling import SMALL, SMALL_IN_CORNER, guesses, tile_span, tiles
+from plus.tiling import SMALL, SMALL_IN_CORNER, guesses, promising, tile_span, tiles
 from plus.voting import vote
 from recursion import with_lora
 from support.options import Options
@@ -114,18 +114,24 @@ class IDPAPlus(IDPA):
 
     def predict(self, batch: Batch, task: int, trunk: Trunk) -> list[Prediction]:
         """Each model sees the whole batch at once. Only the boxes are merged image by image."""
-        per_side, looks = int(self.experts[task].tiles), []
-        for view in batch.views:
-            looks.append(view)
-            looks += [replace(view, flip=True)] * (self.options.voting and self.tasks[task].mirror)
-            looks += tiles(view, per_side) if per_side > 1 else []
-        each, found = len(looks) // len(batch.views), []
-        seen = (guesses(*look) for look in self._seen(looks, task, trunk, each))
-        merge = vote if self.options.voting else suppress
-        for _ in batch.views:
-            scores, boxes = map(torch.cat, zip(*islice(seen, each)))
+        options, per_side = self.options, int(self.experts[task].tiles)
+        mirrored = options.voting and self.tasks[task].mirror and not options.lean
+        maps = self._maps(batch.views, task, trunk.batch_size) if self.fine else None
+        looks = []  # per image
+        for i, view in enumerate(batch.views):
+            close = tiles(view, per_side) if per_side > 1 else []
+            if options.lean and maps is not None:
+                close = promising(close, maps[i])
+            looks.append([view, *[replace(view, flip=True)] * mirrored, *close])
+        flat = [look for some in looks for look in some]
+        seen = (guesses(*look) for look in self._seen(flat, task, trunk, max(map(len, looks))))
+        merge, found = vote if options.voting else suppress, []
+        for some in looks:
+            scores, boxes = map(torch.cat, zip(*islice(seen, len(some))))
             found.append(merge(scores, boxes, self.names(task)))
-        return self._outlined(found, batch.views, task, trunk.batch_size)
+        if maps is None:
+            return found
+        return self._outlined(found, maps, batch.views, task, trunk.batch_size)
 
     def _seen(
         self, views: Sequence[View], task: int, trunk: Trunk, least: int = 1
@@ -136,17 +142,25 @@ class IDPAPlus(IDPA):
             yield from zip(part.views, rows[..., :-4], rows[..., -4:])
 
     def outlined(self, found: Prediction, view: View, task: int) -> Prediction:
-        return self._outlined([found], [view], task, 1)[0]
-
-    def _outlined(
-        self, found: list[Prediction], views: Sequence[View], task: int, at_once: int
-    ) -> list[Prediction]:
         if not self.fine:
             return found
-        expert, names, own = self.experts[task], found[0].names, self.tasks[task].names
-        # [own classes, C]: another task's class stands out nowhere
-        to_names = torch.tensor([[float(a == b) for b in names] for a in own]).to(expert.outline)
-        maps = self.fine.maps(self._for_outlines(views, task), expert.outline @ to_names, at_once)
+        return self._outlined([found], self._maps([view], task, 1), [view], task, 1)[0]
+
+    def _maps(self, views: Sequence[View], task: int, at_once: int) -> Tensor:
+        assert self.fine
+        weights = self._in_names(self.experts[task].outline, task)
+        return self.fine.maps(self._for_outlines(views, task), weights, at_once)
+
+    def _in_names(self, weights: Tensor, task: int) -> Tensor:
+        """[D, own classes] -> [D, C]: another task's class stands out nowhere."""
+        same = [[float(a == b) for b in self.names(task)] for a in self.tasks[task].names]
+        return weights @ torch.tensor(same).to(weights)
+
+    def _outlined(
+        self, found: list[Prediction], maps: Tensor, views: Sequence[View], task: int, at_once: int
+    ) -> list[Prediction]:
+        assert self.fine
+        names = found[0].names
         once = list(map(outlines.outlined, found, maps))
         if not self.options.look_twice:
             return [image.ranked(names) for image in once]
@@ -155,12 +169,14 @@ class IDPAPlus(IDPA):
             [second_look.crop(view, box, side) for box in image.boxes[best].double().numpy()]
             for view, image, best in zip(views, once, rows)
         ]
-        flat, weights = [crop for some in crops for crop in some], expert.close_outline @ to_names
+        flat = [crop for some in crops for crop in some]
+        weights = self._in_names(self.experts[task].close_outline, task)
         close = self.fine.maps(flat, weights, second_look.LOOKS * at_once)
         twice = map(second_look.looked_at, once, rows, crops, close.split(list(map(len, rows))))
         return [image.ranked(names) for image in twice]
 
     def _for_outlines(self, views: Sequence[View], task: int) -> list[View]:
         assert self.fine
-        large = self.options.look_twice and int(self.experts[task].tiles) == 1
+        coarse = self.options.lean or self.options.look_twice
+        large = coarse and int(self.experts[task].tiles) == 1
         return [replace(view, side=self.fine.coarse if large else self.fine.side) for view in views]

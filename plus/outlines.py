@@ -25,7 +25,7 @@ from support.options import Options
 from transformer import as_map
 
 SIDE = 448  # pixels: 32 × 32 patches
-COARSE = 280  # is enough for large objects, if the best of them get a second look
+COARSE = 280  # is nearly as good for large objects, at a third of the cost
 HEIGHTS = (0.5, 0.75, 1.0)  # the layers that are read, as shares of the ViT's depth
 LOWER = (0.25, 0.5, 0.75)  # under --look-twice: they know edges better, and cost a quarter less
 PENALTY = 0.2  # on standardised features

@@ -10,6 +10,7 @@ from data import View
 SMALL = 1.5  # patches: a task is tiled, up to 3 × 3, until its typical box is this wide
 SMALL_IN_CORNER = 1.125  # the same share of an image at 384 px, as SMALL is at 512
 OVERLAP = 0.25  # of neighbouring tiles
+PEAK = 0.7  # of a class's highest value on the outline map, which a promising tile exceeds
 
 
 def tile_span(per_side: int) -> float:
@@ -20,6 +21,13 @@ def tiles(view: View, per_side: int) -> list[View]:
     span = tile_span(per_side)
     starts = [(1 - OVERLAP) * span * i for i in range(per_side)]
     return [replace(view, window=(x, y, x + span, y + span)) for y in starts for x in starts]
+
+
+def promising(some: list[View], maps: Tensor) -> list[View]:
+    """The tiles that hold a high place of some class's outline map [C, grid, grid]."""
+    high = (maps > PEAK * maps.amax((1, 2), keepdim=True)).any(0)
+    windows = ([round(len(high) * edge) for edge in tile.window] for tile in some)
+    return [tile for tile, (x0, y0, x1, y1) in zip(some, windows) if high[y0:y1, x0:x1].any()]
 
 
 def guesses(view: View, logits: Tensor, boxes: Tensor) -> tuple[Tensor, Tensor]:

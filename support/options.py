@@ -169,7 +169,7 @@ class _Flags:
     collage: bool = _on_off(True, "idpa+: paste objects and vary colours in training views")
     lora: bool = _on_off(True, "idpa+: add a LoRA to the top blocks")
     tiles: bool = _on_off(True, "idpa+: look closer when a task's boxes are small")
-    voting: bool = _on_off(True, "idpa+: merge boxes by vote, over the image and its mirror image")
+    voting: bool = _on_off(True, "idpa+: merge overlapping boxes by vote")
     outlines: bool = _on_off(True, "idpa+: move edges and scores by a map from DINOv2's finer "
                              "patches")
 
@@ -220,6 +220,8 @@ class _Flags:
                            "corner, in place of resampled ones")
     look_twice: bool = _on_off(False, "idpa+: outline more coarsely, then the best boxes again, "
                                "enlarged; it needs --outlines on")
+    lean: bool = _on_off(True, "idpa+: outline more coarsely, and skip the mirror image and "
+                         "unpromising tiles")
 
 
 class Options(_Flags, lesson.Options):
@@ -243,7 +245,7 @@ GROUPS = {  # of --help
     "training": "recipe lr epochs batch views_per_image min_views max_views zoom rows",
     "iDPA": "ipg dpa transfer sites gamma instances prompt_length context scale "
             "projection_rank",
-    "idpa+": "corner example_queries collage lora tiles voting outlines look_twice",
+    "idpa+": "corner example_queries collage lora tiles voting outlines lean look_twice",
     "ToRe": "max_depth gate iteration_embedding rate rank insert pooling refit",
 }
 # fmt: on

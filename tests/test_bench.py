@@ -94,9 +94,27 @@ def test_each_checkout_runs_its_own_code_on_the_same_task(tmp_path, monkeypatch,
     assert re.search(r"peak memory.* 0\.0\d GB.* 0\.2\d GB", capsys.readouterr().out)
 
 
+def test_each_run_of_a_comparison_is_timed_beside_its_own_score(tmp_path, monkeypatch, capsys):
+    for name, score in ("a", 12.5), ("b", 31):
+        (folder := tmp_path / "runs" / name).mkdir(parents=True)
+        (folder / "pool.safetensors").touch()
+        (folder / "results.json").write_text(f'{{"FAP": {score}, "training_seconds": {2 * score}}}')
+    predict = "Predictor = lambda run, device: lambda file: print(run[-1], file=open('log', 'a'))"
+    (tmp_path / "predict.py").write_text(predict)
+    monkeypatch.setattr(runs, "HERE", tmp_path)
+    bench.main(["--runs", str(tmp_path / "runs"), "--max-test", "2", "--device", "cpu"])
+    assert (tmp_path / "log").read_text().split() == list("aaabbb")  # a warm-up, and two images
+    assert re.search(r"a .* 12\.50 .* 25 s .*\n.*b .* 31\.00 .* 62 s", capsys.readouterr().out)
+
+
 @pytest.mark.parametrize(
     ("argv", "cause"),
-    [(["--rounds", "0"], "'0' is not"), (["fast"], "no part"), (["--against", "x"], "no train.py")],
+    [
+        (["--rounds", "0"], "'0' is not"),
+        (["fast"], "no part"),
+        (["--against", "x"], "no train.py"),
+        (["--runs", "x"], "no comparison"),
+    ],
 )
 def test_bad_options_are_refused_in_one_line(argv, cause, capsys):
     with pytest.raises(SystemExit, match="1"):

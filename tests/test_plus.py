@@ -135,7 +135,7 @@ def test_a_lora_lowers_the_loss_and_is_stored_only_if_asked_for():
 @pytest.mark.parametrize("on", [True, False])
 def test_only_with_voting_does_a_mirrored_image_get_the_mirrored_answer(on):
     task = square_task(60)
-    method, trunk = trained(task, voting=on)
+    method, trunk = trained(task, voting=on, lean=False)
     image = task.train[0].load().transpose(Image.Transpose.FLIP_LEFT_RIGHT)
     pair = [task.train[0], replace(task.train[0], digest="mirrored", load=lambda: image)]
     a, b = (found.prediction.boxes[0] for found in answer(method, pair, trunk))
@@ -147,7 +147,7 @@ def test_no_model_sees_a_mirror_image_where_left_and_right_differ(mirror, monkey
     flips, image = [], View.image
     monkeypatch.setattr(View, "image", lambda view: flips.append(view.flip) or image(view))
     task = replace(square_task(12), mirror=mirror)
-    method, trunk = trained(task, outlines=True, look_twice=True, epochs=1)
+    method, trunk = trained(task, outlines=True, look_twice=True, lean=False, epochs=1)
     assert any(flips) == mirror
     flips.clear()
     next(answer(method, [replace(task.train[0], digest="new")], trunk))

@@ -1,4 +1,5 @@
-"""Whole commands, each in a process of its own: against another checkout, and with `--cache`."""
+"""Whole commands, each in a process of its own: against another checkout, with `--cache`, and
+predicting with each run of a comparison."""
 
 import json
 import subprocess
@@ -13,7 +14,7 @@ from safetensors.torch import load_file
 
 from data import InputError
 from support.options import Options, parse
-from support.run import store
+from support.run import report, store
 from support.run.benchmarks import load_task, locate
 
 HERE = Path(__file__).resolve().parents[2]
@@ -66,15 +67,37 @@ def _rows(measure: str, ours: Cost, theirs: Cost) -> Iterator[list[str]]:
         yield [name, f"{a:.3g} s", f"{b:.3g} s", f"{b / a:.2f}×"]
 
 
+def _test_files(options: Options, scratch: str) -> list[Path]:
+    tests = [load_task(place, options)[0].test[:IMAGES] for place in locate(options)]
+    files: list[Path] = []
+    for sample in (sample for test in tests for sample in test):
+        files.append(Path(scratch, f"{len(files)}.png"))
+        sample.load().save(files[-1])
+    return files
+
+
+def compared(folder: Path, flags: list[str]) -> Iterator[list[str]]:
+    """Time beside accuracy, for each run that `train.py --method a,b --out folder` made."""
+    runs = sorted(pool.parent for pool in folder.resolve().glob(f"*/{store.POOL}"))
+    if not runs:
+        raise InputError(f"--runs {folder}: no comparison; none of its folders holds a run")
+    options = Options(**parse(flags))
+    yield ["Run", "FAP or F1", "Training", "An image, in CPU time"]
+    with tempfile.TemporaryDirectory() as scratch:
+        files = _test_files(options, scratch)
+        for run in runs:
+            if not (found := store.read_results(run)):
+                raise InputError(f"{run / store.RESULTS}: missing or damaged; use --resume")
+            image = Cost(*_python(HERE, _PREDICT, options.device, run, *files))
+            score = report.number(found.get("FAP", found.get("F1")))
+            yield [run.name, score, f"{found['training_seconds']:.0f} s", f"{image.cpu:.2f} s"]
+
+
 def against(other: Path, flags: list[str], own: list[str]) -> Iterator[list[str]]:
     """idpa+ from this checkout, which also gets its `own` flags, and from the other."""
     options, trained, predicted = Options(**parse(flags)), [], []
     with tempfile.TemporaryDirectory() as scratch:
-        tests = [load_task(place, options)[0].test[:IMAGES] for place in locate(options)]
-        files: list[Path] = []
-        for sample in (sample for test in tests for sample in test):
-            files.append(Path(scratch, f"{len(files)}.png"))
-            sample.load().save(files[-1])
+        files = _test_files(options, scratch)
         for i, (checkout, more) in enumerate([(HERE, own), (other, [])]):
             run = Path(scratch, str(i))
             trained.append(_train(checkout, *flags, *more, "--method", "idpa+", "--out", run))

@@ -1,8 +1,8 @@
 """The speed table: `python -m support.bench [PART...] [--random] [--device cuda]`.
 
 Each ratio comes from one run, in which its two sides take turns. The images are drawn shapes, and
-the experts have a trained expert's form but not its values, on which no time depends. The parts
-`repeat` and `against` time whole commands instead (runs.py), so they run only when named.
+the experts have a trained expert's form but not its values, on which no time depends. `repeat`,
+`--against` and `--runs` time whole commands instead (runs.py), so they run only when named.
 """
 
 import math
@@ -185,7 +185,8 @@ def _parser() -> Parser:
     add("--rounds", type=COUNT, help="timings behind each median (default: 3, or 9 on CUDA)")
     add("--against", type=Path, metavar="DIR", help="time idpa+ against this other checkout's")
     add("--ours", default="", metavar="FLAGS", help="with --against: flags for our side alone")
-    add("--tasks", default="polyp", help="train.py's, for repeat and --against (default: polyp)")
+    add("--runs", type=Path, metavar="DIR", help="time each run of this comparison on --tasks")
+    add("--tasks", default="polyp", help="train.py's, for whole commands (default: polyp)")
     add("--data", type=Path, metavar="DIR", help="train.py's; without it, the tasks are phantoms")
     add("--max-test", type=COUNT, help="train.py's")
     return parser
@@ -198,7 +199,8 @@ def main(argv: list[str] | None = None) -> None:
             raise InputError(f"no part is named {min(unknown)!r}: {', '.join(PARTS)} or repeat")
         if args.against and not (args.against / "train.py").is_file():
             raise InputError(f"--against {args.against}: no checkout; it has no train.py")
-        device, whole = choose_device(args.device), args.against or "repeat" in args.parts
+        device = choose_device(args.device)
+        whole = args.against or args.runs or "repeat" in args.parts
         if whole and args.random:
             raise InputError("--random: whole commands are timed on the pretrained weights only")
         if parts := [p for p in args.parts if p in PARTS] or ([] if whole else list(PARTS)):
@@ -214,4 +216,6 @@ def main(argv: list[str] | None = None) -> None:
             flags += ["--max-test", str(args.max_test)] if args.max_test else []
             rows = [*runs.repeated(flags)] if "repeat" in args.parts else []
             rows += runs.against(args.against, flags, args.ours.split()) if args.against else []
-            print(f"{hardware(device)}; train.py {' '.join(flags)}.\n\n{_markdown(rows)}")
+            tables = [_markdown(rows)] if rows else []
+            tables += [report.markdown([*runs.compared(args.runs, flags)])] if args.runs else []
+            print(f"{hardware(device)}; train.py {' '.join(flags)}.", *tables, sep="\n\n")

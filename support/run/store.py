@@ -24,14 +24,14 @@ from support.backbones.weights import as_trained
 from support.files import partial_of, write
 from support.options import Options, from_keywords, in_scope
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 POOL, RESULTS, LOCK = "pool.safetensors", "results.json", ".lock"
 FIGURES = ["matrix.png", "curve.png", "routing.png", "f1.png", "examples.png", "depth.png"]
 FIGURES += ["loss.png"]
 _TASK_FIELDS = ["name", "kind", "source", "classes", "names", "multilabel", "origin", "mirror"]
 # What a run did that was stored before these options existed, where that is not their default.
 BEFORE: dict[str, Any] = {"quantize": False, "projection_rank": 8}
-BEFORE |= {"pooling": "mean", "refit": False, "corner": False, "look_twice": False}
+BEFORE |= {"pooling": "mean", "refit": False, "corner": False, "look_twice": False, "lean": False}
 IMAGE_LISTS = ("shots", "calibrated_on")  # in an operating point: hashes, which results.json omits
 Record = dict[str, Any]
 

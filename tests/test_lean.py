@@ -1,0 +1,51 @@
+"""--lean, against drawn maps and counted passes."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from test_outlines import plus_options, scene
+
+from continual import answer, learn
+from data import View
+from plus import IDPAPlus, tiles
+from plus.tiling import promising
+from support.backbones.cache import Trunk
+from support.backbones.weights import load_backbone
+
+
+def learned(task, **given):
+    options = plus_options(**given)
+    trunk = Trunk(load_backbone("detection", options, options.layers))
+    learn(method := IDPAPlus(trunk.model, options), task, trunk)
+    return method, trunk
+
+
+def test_a_tile_is_searched_only_if_it_holds_a_high_place_of_some_class():
+    nine, maps = tiles(View(None, 64), 3), torch.zeros(3, 10, 10)  # cells 0-3, 3-6 and 6-9
+    maps[0, 0, 9], maps[0, 9, 0], maps[0, 5, 5] = 0.9, 0.7, 0.6  # a peak, one near it, one too low
+    maps[1, 9, 3] = 0.1  # a faint class, where two tiles overlap; the third class has no map
+    assert [nine.index(tile) for tile in promising(nine, maps)] == [2, 6, 7]
+
+
+@pytest.mark.parametrize(
+    ("given", "passes"), [({}, 2), ({"outlines": False}, 10), ({"lean": False}, 11)]
+)
+def test_an_image_with_one_small_object_needs_one_tile_of_nine(given, passes):
+    method, trunk = learned(scene((20, 20, 32, 32)), ipg=False, **given)
+    assert method.experts[0].tiles == 3
+    before = len(trunk._memory)
+    next(answer(method, scene((170, 20, 182, 32), seed=1).train, trunk))
+    assert len(trunk._memory) - before == passes
+
+
+def test_images_that_need_different_tiles_get_the_same_answers_together_as_alone():
+    method, trunk = learned(scene((20, 20, 32, 32)), ipg=False)
+    boxes = [(170, 20, 182, 32), (64, 64, 76, 76), (20, 170, 32, 182)]
+    samples = [replace(scene(box).train[0], digest=str(box)) for box in boxes]
+    alone = list(answer(method, samples, trunk))
+    trunk.batch_size = 64
+    for a, b in zip(alone, answer(method, samples, trunk), strict=True):
+        torch.testing.assert_close(
+            a.prediction.boxes[:3], b.prediction.boxes[:3], atol=1e-4, rtol=0
+        )
