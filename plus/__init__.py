@@ -7,8 +7,8 @@
     --voting            patches vote on each box
     --outlines          a second frozen ViT, with finer patches, corrects each box and its score
 
-`--lean`, also on, halves the cost of an image: it has no pass over the mirror image, coarser
-outlines, and only those tiles in which the outline map is high.
+`--lean`, also on, searches only those tiles in which the outline map is high. A task with very few
+labelled images also gets coarser outlines, and no pass over the mirror image.
 
 Two more are off by default. With `--size 384` they trade accuracy for time.
 

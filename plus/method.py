@@ -25,6 +25,7 @@ from trunk import Trunk
 
 LORA_LR = 2e-3
 EXTRA_VIEWS = 2  # for each of iDPA's own
+FEW = 3  # images a class, below which a mirror image and finer outlines do not repay their time
 
 
 def thinned(views: list[View]) -> list[View]:
@@ -44,6 +45,8 @@ class PlusExpert(PromptExpert):
         self.blocks = nn.ModuleList(with_lora(b, options.rank) for b in model.top if options.lora)
         self.register_buffer("examples", torch.zeros(len(task.names), model.class_width))
         self.register_buffer("tiles", torch.tensor(1))  # per side
+        if options.lean:
+            self.register_buffer("few", torch.tensor(len(task.train) < FEW * len(task.names)))
         if options.outlines:
             self.register_buffer("outline", torch.zeros(0, 0))  # a ridge regression's weights
         if options.outlines and options.look_twice:
@@ -115,7 +118,7 @@ class IDPAPlus(IDPA):
     def predict(self, batch: Batch, task: int, trunk: Trunk) -> list[Prediction]:
         """Each model sees the whole batch at once. Only the boxes are merged image by image."""
         options, per_side = self.options, int(self.experts[task].tiles)
-        mirrored = options.voting and self.tasks[task].mirror and not options.lean
+        mirrored = options.voting and self.tasks[task].mirror and not self._brief(task)
         maps = self._maps(batch.views, task, trunk.batch_size) if self.fine else None
         looks = []  # per image
         for i, view in enumerate(batch.views):
@@ -132,6 +135,9 @@ class IDPAPlus(IDPA):
         if maps is None:
             return found
         return self._outlined(found, maps, batch.views, task, trunk.batch_size)
+
+    def _brief(self, task: int) -> bool:
+        return self.options.lean and bool(self.experts[task].few)
 
     def _seen(
         self, views: Sequence[View], task: int, trunk: Trunk, least: int = 1
@@ -177,6 +183,6 @@ class IDPAPlus(IDPA):
 
     def _for_outlines(self, views: Sequence[View], task: int) -> list[View]:
         assert self.fine
-        coarse = self.options.lean or self.options.look_twice
+        coarse = self._brief(task) or self.options.look_twice
         large = coarse and int(self.experts[task].tiles) == 1
         return [replace(view, side=self.fine.coarse if large else self.fine.side) for view in views]

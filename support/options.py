@@ -220,8 +220,8 @@ class _Flags:
                            "corner, in place of resampled ones")
     look_twice: bool = _on_off(False, "idpa+: outline more coarsely, then the best boxes again, "
                                "enlarged; it needs --outlines on")
-    lean: bool = _on_off(True, "idpa+: outline more coarsely, and skip the mirror image and "
-                         "unpromising tiles")
+    lean: bool = _on_off(True, "idpa+: skip unpromising tiles, and with very few shots also the "
+                         "mirror image and fine outlines")
 
 
 class Options(_Flags, lesson.Options):

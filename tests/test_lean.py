@@ -39,6 +39,18 @@ def test_an_image_with_one_small_object_needs_one_tile_of_nine(given, passes):
     assert len(trunk._memory) - before == passes
 
 
+@pytest.mark.parametrize(("images", "passes", "side"), [(2, 1, 32), (3, 2, 48)])
+def test_three_images_a_class_bring_the_mirror_image_and_fine_outlines(images, passes, side):
+    shots = [scene((40, 40, 160, 160), seed=i).train[0] for i in range(images)]
+    method, trunk = learned(replace(scene((0, 0, 9, 9)), train=shots), ipg=False, tiles=False)
+    method.tasks[0] = replace(method.tasks[0], train=[])  # as in a stored run
+    method.fine.coarse, method.fine.side = 32, 48
+    before, sides, maps = len(trunk._memory), [], method.fine.maps
+    method.fine.maps = lambda views, *rest: sides.append(views[0].side) or maps(views, *rest)
+    next(answer(method, scene((50, 30, 170, 150), seed=9).train, trunk))
+    assert (len(trunk._memory) - before, sides) == (passes, [side])
+
+
 def test_images_that_need_different_tiles_get_the_same_answers_together_as_alone():
     method, trunk = learned(scene((20, 20, 32, 32)), ipg=False)
     boxes = [(170, 20, 182, 32), (64, 64, 76, 76), (20, 170, 32, 182)]
