@@ -21,7 +21,7 @@ def vote(scores: Tensor, boxes: Tensor, names: list[str]) -> Prediction:
     best, boxes = best.flatten(), boxes[rows.flatten()]
     leaders = batched_nms(boxes, best, labels, NMS_IOU)[: 150 * len(names)]
     iou = box_iou(boxes[leaders], boxes).nan_to_num() * (labels[leaders, None] == labels)
-    iou[torch.arange(len(leaders)), leaders] = 1  # even a box without area agrees with itself
+    iou[:, leaders] = torch.eye(len(leaders))  # each votes for itself, however its IoUs round
     iou = iou * (iou > NMS_IOU) * ((iou > NMS_IOU).cumsum(0) == 1)  # one vote, for the best leader
     weight = (iou > 0.6) * (best.square() + 1e-12)  # [leaders, guesses]
     boxes, labels = weight @ boxes / weight.sum(1, keepdim=True), labels[leaders]

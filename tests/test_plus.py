@@ -59,6 +59,20 @@ def test_boxes_without_area_give_finite_results():
     assert found.boxes.isfinite().all() and found.scores.isfinite().all()
 
 
+def test_boxes_that_overlap_by_just_the_threshold_stay_where_they_are():
+    """NMS shifts each class's boxes, so it may round such an overlap unlike box_iou."""
+    torch.manual_seed(0)
+    both_led = 0
+    for x, y, w, h in (0.05 + 0.4 * torch.rand(100, 4)).tolist():
+        boxes = torch.tensor([[x, y, x + w, y + h], [x, y, x + w / 2, y + h]])
+        found = vote(torch.tensor([[0.9] * 3, [0.4] * 3]), boxes, ["a", "b", "c"])
+        for label in range(3):
+            own = found.boxes[found.labels == label]
+            torch.testing.assert_close(own, boxes[: len(own)])
+            both_led += len(own) == 2
+    assert both_led
+
+
 def test_a_box_seen_in_a_tile_or_a_mirror_returns_to_its_place_unless_cut_off():
     task = square_task(12)
     whole = View(task.train[0], 128, task)
