@@ -23,7 +23,7 @@ import trunk
 from data import Batch, Kind, View
 from support.backbones.memory import in_halves
 from support.backbones.shelf import SPARE_DISK, shelved
-from support.backbones.weights import ModelOptions, load_backbone
+from support.backbones.weights import CACHE_MB, ModelOptions, load_backbone
 from transformer import Backbone
 
 
@@ -69,7 +69,7 @@ class Spilling:
 
 class Trunk(trunk.Trunk):
     def __init__(
-        self, model: Backbone, megabytes: float = 1024, options: ModelOptions | None = None
+        self, model: Backbone, megabytes: float = CACHE_MB, options: ModelOptions | None = None
     ) -> None:
         """`options` may name a --cache."""
         super().__init__(model)

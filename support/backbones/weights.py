@@ -18,6 +18,7 @@ from support.backbones.hub import download
 from support.backbones.precision import choose_device, choose_precision, freeze
 from transformer import Backbone
 
+CACHE_MB = 256  # more saves little, since reading a view back is far quicker than a step on it
 _FAMILIES = {  # by config.json's model_type; timm's files have none
     "detection": {"owlvit": checkpoints.owlvit},
     "classification": dict.fromkeys(["dinov2", "vit_mae"], checkpoints.dinov2_or_mae),
@@ -53,7 +54,7 @@ class ModelOptions(Options):
     )
     cache_gb: float = option(20, "the most that --cache may hold", low=1e-9, scope="command")
     cache_mb: int = option(
-        1024, "memory for features; more go to a temporary file", high=2**40, scope="command"
+        CACHE_MB, "memory for features; more go to a temporary file", high=2**40, scope="command"
     )
 
     # No flags: a stored run sets these
