@@ -188,7 +188,7 @@ class RecursiveExpert(Hooks):
 class ToRe(Pool):
     """Token-adaptive recursion, with a gate, LoRA and head per domain."""
 
-    lr = {"classification": 2e-3}
+    lr = {"classification": 3e-3}
 
     @classmethod
     def top_blocks(cls, options: Options) -> int:

@@ -65,7 +65,7 @@ class Linear(Pool):
 class LoRAOnly(Pool):
     """ToRe without the recursion."""
 
-    lr = {"classification": 2e-3}
+    lr = {"classification": 3e-3}
 
     def new_expert(self, task: Task) -> nn.Module:
         return RecursiveExpert(self.model, self.options, None)

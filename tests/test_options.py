@@ -51,7 +51,7 @@ def test_a_method_built_in_python_equals_the_one_built_by_its_name(name, kind, O
         (Naive, "detection", {"ipg": False, "dpa": False}),
         (Sequential, "detection", {"lr": 3e-5, "vocabulary": "seen"}),
         (L2P, "classification", {"lr": 0.03, "prompt_length": 5}),
-        (ToRe, "classification", {"lr": 2e-3, "size": 224, "layers": 2, "batch": 4}),
+        (ToRe, "classification", {"lr": 3e-3, "size": 224, "layers": 2, "batch": 4}),
     ],
 )
 def test_a_method_brings_its_own_defaults(method_class, kind, expected, Options, models):
