@@ -54,9 +54,9 @@ class Claim(NamedTuple):
 
 
 def built(problem: Callable[[int], list[Task]], flags: str, first_seed: int = 1) -> Trial:
-    """A problem that is built for one idea. Every seed draws new tasks."""
+    """A problem that is built for one idea. Every seed draws new tasks, and is one pair."""
     flags = f"--backbone tiny --vocabulary routed {flags}"
-    return Trial(flags, range(first_seed, first_seed + 5), "--seed 1000,1001", problem)
+    return Trial(flags, range(first_seed, first_seed + 18), "--seed 1000,1001", problem)
 
 
 # λ starts at 0, so under DPA a single step could teach CCPKI nothing. This is Table 4's IPG row.

@@ -1,7 +1,7 @@
 """The figures of `python ipg.py`, `python dpa.py` and `python recursion.py`.
 
 Each trains the arms of its idea's demonstration on one seed, and draws what they learned, on an
-image that was no shot. `python -m support.claims NAME` gives the same over five seeds.
+image that was no shot. `python -m support.claims NAME` gives the same over 18 seeds.
 """
 
 import math
@@ -25,7 +25,7 @@ from transformer import Attention, Shape
 from trunk import Trunk
 
 SEED = 1
-RATES = {"ipg": (0.03, 1, 3), "dpa": (0.3, 0.3), "recursion": (0.003, 0.03, 0.03)}  # as searched
+RATES = {"ipg": (0.03, 1, 3), "dpa": (0.3, 0.3), "recursion": (0.1, 0.01, 0.01)}  # as searched
 NOTE = "Phantoms built for this idea; the tiny backbone; one seed. Boxes mark the true lesions. "
 NOTE += "Every arm is told the task, so its score is a bound."
 Arm = tuple[Method, Trunk, float]  # with its FAP or macro-F1

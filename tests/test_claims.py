@@ -155,9 +155,9 @@ def test_a_claim_has_arms_that_train_py_takes_and_enough_pairs(name):
         own, *_ = arms(given | {"method": claims.REFERENCES.get(entry, entry)}).values()
         choose_method(given | own, kind)
     assert {seed for _, seed in arms(search)} <= set(claims.SEARCH_SEEDS) - set(trial.seeds)
-    if not trial.problem:  # three tasks each
-        assert len(trial.seeds) * (3 - (measure == "kept")) >= 18
-        assert search["eval_split"] == "unused"
+    pairs_a_seed = 1 if trial.problem else 3 - (measure == "kept")  # real trials have three tasks
+    assert len(trial.seeds) * pairs_a_seed >= 18
+    assert trial.problem or search["eval_split"] == "unused"
 
 
 def test_a_masks_box_covers_its_pixels_and_an_empty_mask_has_none():
