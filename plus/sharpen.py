@@ -20,10 +20,9 @@ import numpy as np
 import torch
 from contourpy import contour_generator
 from torch import Tensor
-from torchvision.ops import batched_nms, box_iou
+from torchvision.ops import box_iou
 
 from data import Prediction, View
-from glip_mini import NMS_IOU
 from plus import sam
 from support.backbones.hub import HUB, download
 from support.backbones.shelf import shelved
@@ -169,13 +168,26 @@ def prompts_from(found: Prediction, margin: float) -> Tensor:
     return tightened(found.boxes[:best], margin)
 
 
+def apart(boxes: Tensor, scores: Tensor, labels: Tensor) -> Tensor:
+    """1 − each box's largest IoU with a better one of its class [n]: suppression by degrees."""
+    order, overlap = scores.argsort(descending=True, stable=True), torch.zeros_like(scores)
+    for label in labels.unique():
+        own = order[labels[order] == label]
+        overlap[own] = box_iou(boxes[own], boxes[own]).nan_to_num().triu(1).amax(0)
+    return 1 - overlap
+
+
 def sharpened(found: Prediction, masks: Masks, trust: float, margin: float) -> Prediction:
-    """A prompted box's score is multiplied by its mask's quality, and the others' by the lowest."""
+    """A prompted box's score is multiplied by its mask's quality, and the others' by the lowest.
+
+    Boxes that moved to one object now overlap, and the worse ones lose score for it.
+    """
     assert found.boxes is not None
     n, rest = len(masks.extents), len(found.boxes) - len(masks.extents)
     best, same = moved(found.boxes[:n], masks.extents, trust, margin)
     boxes = torch.cat([best, found.boxes[n:]])
     scores = found.scores * torch.cat([masks.quality, masks.quality.min().expand(rest)])
     outlines = [line if shown else None for line, shown in zip(masks.outlines, same)]
-    found = found._replace(scores=scores, boxes=boxes, outlines=outlines + [None] * rest)
-    return found.rows(batched_nms(boxes, scores, found.labels, NMS_IOU).tolist())  # some have met
+    found = found._replace(scores=scores * apart(boxes, scores, found.labels), boxes=boxes)
+    found = found._replace(outlines=outlines + [None] * rest)
+    return found.rows(found.scores.argsort(descending=True, stable=True).tolist())

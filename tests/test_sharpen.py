@@ -91,16 +91,23 @@ def test_masks_that_are_not_what_was_labelled_earn_little_trust(segmenter):
     assert sharpen.judge(segmenter, [beside], False, 1)[0] < 0.5
 
 
-def test_a_box_moves_only_to_a_mask_of_its_own_and_boxes_that_meet_are_one():
+def test_a_box_moves_only_to_a_mask_of_its_own_and_of_two_that_meet_one_keeps_its_score():
     boxes = torch.tensor([[1, 1, 4, 4], [2, 2, 5, 5], [7, 7, 9, 9], [0, 8, 1, 9]]) / 10
     found = Prediction(["a"], torch.zeros(4, dtype=int), torch.tensor([0.9, 0.8, 0.7, 0.6]), boxes)
     lines, extents = list(torch.rand(3, 5, 2)), torch.tensor([[0.15, 0.15, 0.45, 0.45]] * 3)
     masks = sharpen.Masks(extents, lines, torch.tensor([0.5, 1.0, 0.6]))
     found = sharpen.sharpened(found, masks, 1, 0.1)
-    assert found.scores.tolist() == pytest.approx([0.8, 0.42, 0.3])
+    assert found.scores.tolist() == pytest.approx([0.8, 0.42, 0.3, 0])
     assert found.boxes[0].tolist() == pytest.approx([0.12, 0.12, 0.48, 0.48])
-    assert torch.equal(found.boxes[1:], boxes[2:])
-    assert found.outlines[0] is lines[1] and found.outlines[1:] == [None, None]
+    assert torch.equal(found.boxes[1:3], boxes[2:])
+    assert found.outlines[0] is lines[1] and found.outlines[1:3] == [None, None]
+
+
+def test_a_box_gives_way_to_better_ones_of_its_class_as_far_as_they_overlap():
+    boxes = [[0, 0, 4, 2], [0, 0, 4, 4], [2, 0, 6, 4], [0, 0, 4, 4], [9, 9, 9, 9], [9, 9, 9, 9]]
+    scores, labels = torch.tensor([0.5, 0.9, 0.7, 0.6, 0.2, 0.1]), torch.tensor([0, 0, 0, 1, 0, 0])
+    kept = sharpen.apart(torch.tensor(boxes) / 10, scores, labels)
+    assert kept.tolist() == pytest.approx([1 - 8 / 16, 1, 1 - 8 / 24, 1, 1, 1])
 
 
 def test_images_get_the_same_masks_together_as_alone_and_are_encoded_once(segmenter):
