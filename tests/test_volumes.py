@@ -108,6 +108,15 @@ def test_the_decathlons_test_labels_and_further_channels(tmp_path):
     assert dataset.splits["train"][1].load().getbbox() == (8, 3, 11, 8)
 
 
+@pytest.mark.parametrize("held", ["test", "val"])
+def test_a_decathlon_set_that_was_dealt_into_splits_keeps_them(tmp_path, held):
+    pair(tmp_path / "train", "a")
+    pair(tmp_path / held, "b", SCAN + 1)
+    splits = read_folder(tmp_path).splits
+    volumes = {split: {s.name.split("#")[0] for s in part} for split, part in splits.items()}
+    assert volumes == {"train": {"train/imagesTr/a.nii.gz"}, held: {f"{held}/imagesTr/b.nii.gz"}}
+
+
 @pytest.mark.parametrize(
     "labels, how, message",
     [

@@ -164,8 +164,12 @@ class Listing:
         return [path for path in self.others if path.suffix.lower() in suffixes]
 
     def split(self, path: Path) -> str | None:
-        """The split that the last telling part of the path names."""
-        return next(filter(None, map(split_in, reversed(self.parts(path)))), None)
+        """The split that the last telling part of the path names.
+
+        The Decathlon has all its labelled scans in imagesTr, so test/imagesTr is not for training.
+        """
+        parts = sorted(self.parts(path), key=lambda part: _DECATHLON.get(part.lower()) != "train")
+        return next(filter(None, map(split_in, reversed(parts))), None)
 
     def default_class(self) -> str:
         """The class of boxes that have none: a bare --names, or else the folder's name."""
