@@ -57,6 +57,14 @@ def test_a_later_run_computes_nothing_and_gets_the_same(options, passes):
         assert torch.equal(next(Patches(options)([view(0)], 1)), fine) and len(passes) == 4
 
 
+def test_features_lie_alike_in_memory_with_a_cache_and_without(options):
+    """In bf16, the layers after them round by the layout."""
+    model = cache.load_backbone("detection", options, 2)
+    for each in options, options, replace(options, cache=None):
+        channels_last = shelf.shelved(lambda pixels: halve(pixels).movedim(3, 1), model, (), each)
+        assert channels_last(PIXELS[:2]).stride() == (3 * 32 * 32, 32 * 32, 32, 1)
+
+
 def test_a_path_given_in_python_may_start_with_a_tilde(options, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for variable in ("HOME", "USERPROFILE"):

@@ -98,8 +98,8 @@ def _checksum(path: Path, data: bytes) -> bytes:
 
 def shelved(compute: Compute, model: Backbone, layers: object, options: ModelOptions) -> Compute:
     """`compute`, which reads these `layers` of the model, through `--cache` if that is given."""
-    if not options.cache:
-        return compute
+    if not options.cache:  # laid out as an entry is, or later layers would round differently
+        return lambda pixels: compute(pixels).contiguous()
     shelf = Shelf(Path(options.cache), options.cache_gb)
     form = VERSION, model.vit.shape, model.mean, model.std, layers
     recipe = f"{form} {model.precision} {model.device.type} "
